@@ -1,0 +1,129 @@
+"""Compare our savers with the official ones: `python -m benchmarks [speed] [size] [untuned] [--only TEXT]`."""
+
+import argparse
+import statistics
+import tempfile
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from urllib.parse import urlsplit
+
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from rich.console import Console
+from rich.progress import track
+
+from benchmarks import cases, plot
+from benchmarks.delay import delayed
+from benchmarks.measure import baseline, measure
+from benchmarks.savers import Database
+from tests.support import servers
+
+
+class Bench:
+    def __init__(self, postgres_url, redis_url, only, stores):
+        self.postgres_url, self.redis_url, self.only, self.stores = postgres_url, redis_url, only, stores
+        self.official = cache(lambda case, store: self.run(case, store, False))
+
+    @contextmanager
+    def empty(self, store, delay):
+        with ExitStack() as stack:
+            address, redis_url = f"{stack.enter_context(tempfile.TemporaryDirectory())}/bench.db", self.redis_url
+            if store == "postgres":
+                address, _ = stack.enter_context(servers.scratch_schema(self.postgres_url))
+            if delay:
+                postgres, redis = conninfo_to_dict(address), urlsplit(redis_url)
+                port = stack.enter_context(delayed(postgres["host"], postgres["port"]))
+                address = make_conninfo(address, host="127.0.0.1", port=port)
+                redis_url = f"redis://127.0.0.1:{stack.enter_context(delayed(redis.hostname, redis.port))}"
+            yield Database(store, address, redis_url)
+
+    def run(self, case, store, is_ours):
+        with self.empty(store, case.delay) as database:
+            return measure(case, database, is_ours)
+
+    def each(self, title, suite):
+        wanted = [case for case in suite if not self.only or any(text in case.name for text in self.only)]
+        rows = [(case, store) for case in wanted for store in case.stores if store in self.stores]
+        return track(rows, title, console=Console(stderr=True), transient=True, refresh_per_second=0.5)
+
+    def compare(self, title, suite):
+        for case, store in self.each(title, suite):
+            official, ours = self.official(baseline(case), store), self.run(case, store, True)
+            if official.state != ours.state:
+                raise SystemExit(f"{case.name} on {store}: the two savers returned different states")
+            yield case, store, official, ours
+
+    def speed(self, title, suite):
+        _heading(title, "case", "store", "official ms (p95)", "ours ms (p95)", "ratio", "target", "peak MB", "stall ms")
+        for case, store, *sides in self.compare(title, suite):
+            ratio = statistics.mean(sides[0].seconds) / statistics.mean(sides[1].seconds)
+            _row(
+                case.name,
+                store,
+                *(_milliseconds(side.seconds) for side in sides),
+                f"{ratio:.2f}x",
+                _verdict(case.target, ratio >= case.target),
+                " / ".join(f"{side.peak_memory / 1e6:.0f}" for side in sides),
+                " / ".join(f"{side.stall * 1e3:.0f}" for side in sides) if case.use_async else "",
+            )
+
+    def size(self, plot_path):
+        _heading("Size", "case", "store", "official MB", "ours MB", "ratio", "target")
+        curves = {}
+        for case, store, official, ours in self.compare("Size", cases.SIZE):
+            sizes = official.sizes[case.turns], ours.sizes[case.turns]
+            ratio = sizes[0] / sizes[1]
+            verdict = _verdict(case.target, ratio >= case.target) if case.target > 1 else ""
+            _row(case.name, store, *(f"{size / 1e6:.2f}" for size in sizes), f"{ratio:.1f}x", verdict)
+            if (store, case.workload, case.turns, case.compact) == ("sqlite", "chat", 200, True):
+                mode = "delta" if case.frequency else "full"
+                curves |= {f"official, {mode}": official.sizes, f"compact=True, {mode}": ours.sizes}
+        if plot_path:
+            plot.draw(curves, plot_path)
+        _heading("Growth, compact", "mode", "store", "MB at 200 turns", "MB at 2,000", "growth", "limit")
+        for case, store in self.each("Growth", cases.GROWTH):
+            sizes = self.run(case, store, True).sizes
+            growth = sizes[2000] / sizes[200]
+            megabytes = (f"{sizes[turns] / 1e6:.2f}" for turns in (200, 2000))
+            _row(case.name, store, *megabytes, f"{growth:.1f}x", _verdict(case.target, growth <= case.target))
+
+
+def _milliseconds(seconds):
+    p95 = statistics.quantiles(seconds, n=20, method="inclusive")[-1]
+    return f"{statistics.mean(seconds) * 1e3:.1f} ({p95 * 1e3:.1f})"
+
+
+def _verdict(target, met):
+    return f"{target:g}x" if met else f"{target:g}x, **missed**"
+
+
+def _row(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def _heading(title, *columns):
+    print(f"\n### {title}\n")
+    _row(*columns)
+    _row(*["---"] * len(columns))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", default=["speed", "size"], help="speed, size, untuned")
+    parser.add_argument("--only", action="append", help="only the cases whose name has this text")
+    parser.add_argument("--store", action="append", choices=cases.ALL)
+    parser.add_argument("--plot", help="where to save the plot of bytes against turns")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - {"speed", "size", "untuned"}:
+        parser.error(f"unknown suite: {', '.join(unknown)}")
+    with servers.postgres_url() as postgres_url, servers.redis_url() as redis_url:
+        bench = Bench(postgres_url, redis_url, arguments.only, arguments.store or cases.ALL)
+        if "speed" in arguments.suites:
+            bench.speed("Speed", cases.SPEED)
+        if "size" in arguments.suites:
+            bench.size(arguments.plot)
+        if "untuned" in arguments.suites:
+            bench.speed("Cases that were not tuned for", cases.UNTUNED)
+
+
+if __name__ == "__main__":
+    main()

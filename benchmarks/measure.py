@@ -1,0 +1,227 @@
+"""One side of one comparison. Each runs in a new process, so neither side inherits the other's garbage."""
+
+import asyncio
+import gc
+import multiprocessing
+import resource
+import sqlite3
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass, field, replace
+
+import psycopg
+
+from benchmarks import savers
+from benchmarks.workloads import WORKLOADS, fingerprint
+from delta_savers import GatedSaver
+
+SPAWN = multiprocessing.get_context("spawn")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    target: float
+    measure: str = "turns"
+    workload: str = "chat"
+    frequency: int | None = 10
+    turns: int = 200
+    timed: int = 100
+    threads: int = 1
+    use_async: bool = False
+    compact: bool = False
+    cache: str | None = "memory"
+    durability: str = "async"
+    gated: bool = False
+    delay: bool = False
+    crowd: int = 0
+    stores: tuple = ("sqlite", "postgres")
+
+
+@dataclass
+class Result:
+    seconds: list = field(default_factory=list)
+    state: str = ""
+    sizes: dict = field(default_factory=dict)
+    peak_memory: int = 0
+    stall: float = 0.0
+
+
+class Side:
+    def __init__(self, case, database, is_ours):
+        self.case, self.database, self.is_ours = case, database, is_ours
+        self.workload = WORKLOADS[case.workload]
+        self.result = Result()
+
+    @asynccontextmanager
+    async def opened(self):
+        case = self.case
+        options = {"mode": "delta" if case.frequency else "full", "snapshot_frequency": case.frequency}
+        if self.is_ours and not case.gated:
+            cache = self.database.redis_url if case.cache == "redis" else case.cache
+            with savers.ours(self.database, compact=case.compact, cache=cache, **options) as self.saver:
+                # Messages go through `attach`, as a user's would. Other channels are declared.
+                self.app = self.saver.attach(self.workload.build(not self.workload.has_messages and case.frequency))
+                yield
+        else:
+            async with savers.official(self.database, case.use_async) as saver:
+                self.saver = GatedSaver(saver, cache=None, **options) if self.is_ours else saver
+                self.app = self.workload.build(case.frequency)
+                self.app.checkpointer = self.saver
+                yield
+
+    async def call(self, name, *args, **kwargs):
+        if self.case.use_async:
+            return await getattr(self.app, f"a{name}")(*args, **kwargs)
+        return getattr(self.app, name)(*args, **kwargs)
+
+    def arguments(self, turn, thread=0):
+        return self.workload.input(turn), config(thread)
+
+    async def turn(self, turn, thread=0):
+        await self.call("invoke", *self.arguments(turn, thread), durability=self.case.durability)
+
+    async def timed(self, call):
+        start = time.perf_counter()
+        await call
+        self.result.seconds.append(time.perf_counter() - start)
+
+    async def grow(self, turns):
+        for turn in range(turns):
+            for thread in range(self.case.threads):
+                await self.turn(turn, thread)
+        gc.collect()
+        self.result.stall = 0.0
+
+    async def turns(self):
+        """The `timed` turns around turn number `turns`, taking the threads in rotation."""
+        first = max(self.case.turns - self.case.timed // 2, 0)
+        await self.grow(first)
+        for turn in range(first, first + self.case.timed):
+            for thread in range(self.case.threads):
+                await self.timed(self.turn(turn, thread))
+
+    async def sizes(self):
+        for turn in range(1, self.case.turns + 1):
+            await self.timed(self.turn(turn - 1))
+            if turn % 20 == 0 and (turn <= 200 or turn == self.case.turns):
+                self.result.sizes[turn] = savers.stored_bytes(self.database, self.saver)
+
+    async def reads(self, read, times):
+        """Reads after each of the last five turns, which meet a snapshot at each distance that there is."""
+        await self.grow(self.case.turns - 5)
+        for turn in range(self.case.turns - 5, self.case.turns):
+            await self.turn(turn)
+            for _ in range(times):
+                await read()
+
+    async def get_state(self):
+        await self.reads(lambda: self.timed(self.call("get_state", config(0))), 60)
+
+    async def cold_state(self):
+        async def read():
+            fresh = Side(self.case, self.database, self.is_ours)
+            async with fresh.opened():
+                await fresh.call("get_state", config("another thread, to open the connection"))
+                await self.timed(fresh.call("get_state", config(0)))
+
+        await self.reads(read, 20)
+
+    async def history(self):
+        async def twenty():
+            assert len(list(self.app.get_state_history(config(0), limit=20))) == 20
+
+        await self.reads(lambda: self.timed(twenty()), 6)
+
+    async def concurrent(self):
+        """Each sample is a round in which every thread takes a turn at once, divided by the threads."""
+        case = self.case
+        with ThreadPoolExecutor(case.threads) as pool:
+
+            async def together(turn):
+                arguments = [self.arguments(turn, thread) for thread in range(case.threads)]
+                if case.use_async:
+                    await asyncio.gather(*(self.app.ainvoke(*each) for each in arguments))
+                else:
+                    list(pool.map(lambda each: self.app.invoke(*each), arguments))
+
+            for turn in range(case.turns - case.timed // 2):
+                await together(turn)
+            self.result.stall = 0.0
+            for turn in range(case.turns - case.timed // 2, case.turns + case.timed // 2):
+                await self.timed(together(turn))
+        self.result.seconds = [seconds / case.threads for seconds in self.result.seconds]
+
+    async def alternating(self):
+        first = self.case.turns - self.case.timed // 2
+        here, there = SPAWN.Pipe()
+        other = SPAWN.Process(target=_other_worker, args=(self.case, self.database, self.is_ours, there))
+        other.start()
+        for turn in range(first + self.case.timed):
+            if turn % 2:
+                here.send(turn)
+                self.result.seconds.append(here.recv())
+            else:
+                await self.timed(self.turn(turn))
+        here.send(None)
+        other.join()
+        del self.result.seconds[:first]
+
+    async def run(self):
+        async def watch_loop():
+            while True:
+                start = time.perf_counter()
+                await asyncio.sleep(0.005)
+                self.result.stall = max(self.result.stall, time.perf_counter() - start - 0.005)
+
+        async with self.opened():
+            if self.case.crowd:
+                _crowd(self.database, self.case.crowd)
+            watcher = asyncio.create_task(watch_loop()) if self.case.use_async else None
+            await getattr(self, self.case.measure)()
+            if watcher:
+                watcher.cancel()
+            self.result.state = fingerprint((await self.call("get_state", config(0))).values)
+        self.result.peak_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return self.result
+
+
+def config(thread):
+    return {"configurable": {"thread_id": f"00000000-0000-4000-8000-{thread:0>12}"}}
+
+
+def _other_worker(case, database, is_ours, pipe):
+    async def serve():
+        side = Side(case, database, is_ours)
+        async with side.opened():
+            while (turn := pipe.recv()) is not None:
+                await side.timed(side.turn(turn))
+                pipe.send(side.result.seconds[-1])
+
+    asyncio.run(serve())
+
+
+def _crowd(database, checkpoints):
+    """Fill the table with other threads of a hundred checkpoints each."""
+    numbers = f"WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {checkpoints})"
+    insert = f"""{numbers} INSERT INTO checkpoints (thread_id, checkpoint_id, checkpoint, metadata)
+        SELECT '0' || (i / 100), '1f' || i, '{{"v": 4}}', '{{"source": "loop"}}' FROM n"""
+    connect = sqlite3.connect if database.store == "sqlite" else psycopg.connect
+    with closing(connect(database.address)) as connection:
+        connection.execute(insert)
+        connection.commit()
+
+
+def _measure(case, database, is_ours):
+    return asyncio.run(Side(case, database, is_ours).run())
+
+
+def measure(case, database, is_ours):
+    with ProcessPoolExecutor(1, SPAWN) as process:
+        return process.submit(_measure, case, database, is_ours).result()
+
+
+def baseline(case):
+    """The case less what only our side has, so that one official result can serve several rows."""
+    return replace(case, name="", target=0, compact=False, cache=None, stores=())

@@ -1,0 +1,70 @@
+"""The contract between the history layer and a backend."""
+
+import hashlib
+import threading
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from delta_cache.process import PerProcess
+
+COUNTERS = ("hits", "misses", "evictions", "entries", "compose_hits", "full_walks", "errors", "bytes")
+
+Lanes = Mapping[str, Mapping[str, bytes]]
+
+
+class Found(NamedTuple):
+    lease: str
+    lanes: Lanes
+
+
+def digest(*names: str) -> str:
+    """A fixed-width key that shows none of `names` and is different for each sequence of them."""
+    return hashlib.blake2b(ascii(names).encode(), digest_size=16).hexdigest()
+
+
+def whole_number(name: str, value: object, minimum: int) -> int:
+    if type(value) is not int or value < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+    return value
+
+
+class Cache(ABC):
+    """One entry per conversation thread. An entry has lanes, and a lane has records by id.
+
+    Only `read` creates an entry, and it returns the entry's lease. Invalidating ends the lease, so
+    whatever was read from the database before a delete cannot be written here after it.
+    """
+
+    name: str
+    blocking: bool
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._counting = PerProcess(threading.Lock)
+
+    @abstractmethod
+    def read(self, key: str, lanes: Collection[str]) -> Found:
+        """The records in `lanes`. A lane with none is left out."""
+
+    @abstractmethod
+    def write(self, key: str, lanes: Lanes, lease: str | None, replace: Collection[str]) -> None:
+        """Add records to an existing entry, emptying the lanes in `replace` first.
+
+        With a `lease`, nothing is written unless it is still the entry's.
+        """
+
+    @abstractmethod
+    def invalidate(self, key: str, after: str | None = None) -> None:
+        """End the lease and drop the entry; with `after`, drop it only if it has a greater record id."""
+
+    def count(self, *counters: str) -> None:
+        with self._counting():
+            self._counts.update(counters)
+
+    def stats(self) -> dict[str, int]:
+        return {name: self._counts[name] for name in COUNTERS}
+
+    def close(self) -> None:  # noqa: B027
+        """Release connections, if the backend has any of its own."""

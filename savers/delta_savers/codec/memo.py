@@ -1,0 +1,50 @@
+"""What a worker remembers of the threads it has just served, so as not to decode or store it twice.
+
+Everything here is checked against the stored bytes before use. Losing it costs only time.
+"""
+
+import time
+from dataclasses import dataclass, field
+from functools import partial
+
+from delta_cache.bounded import Bounded
+from delta_cache.process import PerProcess
+from delta_savers.codec.messages import Template
+from delta_savers.codec.pieces import Known
+
+MAX_BYTES = 256 * 2**20
+
+
+@dataclass(slots=True)
+class Memo:
+    thread_id: str
+    born: float = field(default_factory=time.monotonic)
+    size: int = 0
+    templates: dict[str, list[Template | None]] = field(default_factory=dict)
+    template_bytes: dict[str, int] = field(default_factory=dict)
+    pieces: Known = field(default_factory=Known)
+
+
+class Memos:
+    def __init__(self) -> None:
+        self._memos: PerProcess[Bounded[Memo]] = PerProcess(partial(Bounded, MAX_BYTES, 4096))
+
+    def of(self, thread_id: str) -> Memo:
+        memos = self._memos()
+        with memos.lock:
+            if (memo := memos.get(thread_id)) is None:
+                memos.set(thread_id, memo := Memo(thread_id))
+            return memo
+
+    def weigh(self, memo: Memo) -> None:
+        """Account for what `memo` has gained, unless it was forgotten meanwhile."""
+        size = sum(list(memo.template_bytes.values())) + memo.pieces.size
+        if size != memo.size:
+            memos = self._memos()
+            with memos.lock:
+                memo.size = size
+                if memos.get(memo.thread_id) is memo:
+                    memos.set(memo.thread_id, memo)
+
+    def forget(self, thread_id: str) -> None:
+        self._memos().pop(thread_id)

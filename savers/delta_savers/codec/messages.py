@@ -1,0 +1,196 @@
+"""The common LangChain messages, to and from the official bytes without pydantic's validation.
+
+A message takes this path only if it is *regular*: of an exact known class, with exactly its fields,
+and holding nothing that validation or `model_dump` would change. All else goes to the official code.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import repeat
+from operator import or_
+from typing import Any, NamedTuple
+
+import ormsgpack
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
+from langgraph.checkpoint.serde.jsonplus import EXT_PYDANTIC_V2
+from ormsgpack import OPT_NON_STR_KEYS, packb, unpackb
+from pydantic import BaseModel
+
+from delta_savers._upstream import MSGPACK_OPTIONS
+from delta_savers.codec import wire
+
+Fields = dict[str, Any]
+
+# With no `default`, packing fails on anything but plain data, which is how irregular contents are found.
+_PLAIN = MSGPACK_OPTIONS | ormsgpack.OPT_PASSTHROUGH_SUBCLASS
+_TRAILER = "model_validate_json"
+_OPTIONAL_TEXT = (str, type(None))
+_COMMON = ("content", "additional_kwargs", "response_metadata", "type", "name", "id")
+_CALL = ("name", "args", "id", "type")
+_TOKENS = ("input_tokens", "output_tokens", "total_tokens")
+_TOKEN_DETAILS = ("input_token_details", "output_token_details")
+
+
+def _regular_call(call: Any) -> bool:
+    return (
+        type(call) is dict
+        and tuple(call) == _CALL
+        and type(call["name"]) is str
+        and type(call["args"]) is dict
+        and all(type(name) is str for name in call["args"])
+        and type(call["id"]) in _OPTIONAL_TEXT
+        and call["type"] == "tool_call"
+    )
+
+
+def _counts(counts: Any) -> bool:
+    return type(counts) is dict and all(type(name) is str and type(n) is int for name, n in counts.items())
+
+
+def _regular_usage(usage: Any) -> bool:
+    return (
+        type(usage) is dict
+        and all(type(usage.get(name)) is int for name in _TOKENS)
+        and all(name in _TOKENS or (name in _TOKEN_DETAILS and _counts(usage[name])) for name in usage)
+    )
+
+
+def _regular_ai(fields: Fields) -> bool:
+    calls, usage = fields["tool_calls"], fields["usage_metadata"]
+    return (
+        type(calls) is list
+        and (all(map(_regular_call, calls)) if calls else "tool_calls" not in fields["additional_kwargs"])
+        and fields["invalid_tool_calls"] == []
+        and (usage is None or _regular_usage(usage))
+    )
+
+
+def _regular_tool(fields: Fields) -> bool:
+    return type(fields["tool_call_id"]) is str and fields["status"] in ("success", "error")
+
+
+class _Shape(NamedTuple):
+    cls: type[BaseMessage]
+    tag: str
+    keys: tuple[str, ...]
+    regular: Callable[[Fields], bool] = bool
+
+    def fits(self, fields: Any) -> bool:
+        return (
+            type(fields) is dict
+            and tuple(fields) == self.keys
+            and (
+                type(content := fields["content"]) is str
+                or (type(content) is list and all(type(block) in (str, dict) for block in content))
+            )
+            and type(fields["additional_kwargs"]) is dict
+            and type(fields["response_metadata"]) is dict
+            and fields["type"] == self.tag
+            and type(fields["name"]) in _OPTIONAL_TEXT
+            and type(fields["id"]) in _OPTIONAL_TEXT
+            and self.regular(fields)
+        )
+
+
+# A class whose fields change in a later langchain-core drops out, and is left to the official code.
+SHAPES = {
+    shape.cls: shape
+    for shape in (
+        _Shape(HumanMessage, "human", _COMMON),
+        _Shape(SystemMessage, "system", _COMMON),
+        _Shape(AIMessage, "ai", (*_COMMON, "tool_calls", "invalid_tool_calls", "usage_metadata"), _regular_ai),
+        _Shape(ToolMessage, "tool", (*_COMMON, "tool_call_id", "artifact", "status"), _regular_tool),
+    )
+    if tuple(shape.cls.model_fields) == shape.keys and not shape.cls.__private_attributes__
+}
+_BY_NAME = {(cls.__module__, cls.__name__): shape for cls, shape in SHAPES.items()}
+_FIELDS_SET = {cls: set(shape.keys) for cls, shape in SHAPES.items()}
+_set_fields, _set_fields_set, _set_extra, _set_private = (
+    vars(BaseModel)[slot].__set__
+    for slot in ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
+)
+
+
+def encode(message: Any) -> ormsgpack.Ext | None:
+    """The official encoding of a regular message, else None."""
+    cls = type(message)
+    shape = SHAPES.get(cls)
+    if shape is None or message.__pydantic_extra__ or not shape.fits(message.__dict__):
+        return None
+    try:
+        payload = packb((cls.__module__, cls.__name__, message.__dict__, _TRAILER), option=_PLAIN)
+    except TypeError:
+        return None
+    return ormsgpack.Ext(EXT_PYDANTIC_V2, payload)
+
+
+def _parse(payload: bytes) -> tuple[type[BaseMessage], Fields] | None:
+    try:
+        module, name, fields, _ = unpackb(payload, option=OPT_NON_STR_KEYS)
+        shape = _BY_NAME.get((module, name))
+    except (TypeError, ValueError):
+        return None
+    return (shape.cls, fields) if shape and shape.fits(fields) else None
+
+
+def decode(payload: bytes) -> BaseMessage | None:
+    """The regular message in a pydantic extension's payload, else None."""
+    if (parsed := _parse(payload)) is None:
+        return None
+    cls, fields = parsed
+    message = object.__new__(cls)
+    _set_fields(message, fields)
+    _set_fields_set(message, _FIELDS_SET[cls].copy())
+    _set_extra(message, {})
+    _set_private(message, None)
+    return message
+
+
+class Template(NamedTuple):
+    """A regular message, ready to be copied. Copies share only its strings."""
+
+    encoded: bytes
+    cls: type[BaseMessage]
+    fields: Fields
+    containers: bytes
+    filled: tuple[str, ...]
+    contents: bytes
+
+    def matches(self, message: Any) -> bool:
+        """Whether `message` still encodes to `encoded`."""
+        if type(message) is not self.cls or message.__pydantic_extra__:
+            return False
+        fields = message.__dict__
+        try:
+            # Equality alone takes 1 for True and ignores the order of keys.
+            return bool(fields == self.fields) and (
+                not self.filled or packb([fields[key] for key in self.filled], option=_PLAIN) == self.contents
+            )
+        except (TypeError, ValueError):
+            return False
+
+
+def template(encoded: bytes) -> Template | None:
+    if wire.ext_code(encoded) != EXT_PYDANTIC_V2:
+        return None
+    if (parsed := _parse(encoded[wire.header(encoded)[1] :])) is None:
+        return None
+    cls, fields = parsed
+    containers = {key: value for key, value in fields.items() if type(value) not in _OPTIONAL_TEXT}
+    filled = tuple(key for key, value in containers.items() if value not in ({}, []))
+    contents = packb([fields[key] for key in filled], option=_PLAIN) if filled else b""
+    return Template(encoded, cls, fields, packb(containers, option=_PLAIN), filled, contents)
+
+
+def copies(templates: Sequence[Template]) -> list[BaseMessage]:
+    """A new message from each template. The loops are `map`s so that they run in C."""
+    if not templates:
+        return []
+    _, classes, fields, containers, _, _ = zip(*templates, strict=True)
+    fresh = unpackb(b"".join((wire.array_header(len(templates)), *containers)), option=OPT_NON_STR_KEYS)
+    messages: list[BaseMessage] = list(map(object.__new__, classes))
+    deque(map(_set_fields, messages, map(or_, fields, fresh)), 0)
+    deque(map(_set_fields_set, messages, map(set.copy, map(_FIELDS_SET.__getitem__, classes))), 0)
+    deque(map(_set_extra, messages, map(dict.copy, repeat({}))), 0)
+    deque(map(_set_private, messages, repeat(None)), 0)
+    return messages

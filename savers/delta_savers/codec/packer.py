@@ -1,0 +1,140 @@
+"""Writing the compact format: finding what a value shares with what its thread has already stored."""
+
+import heapq
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+import xxhash
+
+from delta_savers.codec import frames, wire
+from delta_savers.codec.pieces import Batch, Known, Listing, Packed, Parts, Piece, Ref, refs_in
+from delta_savers.codec.wire import MSGPACK, Blob, Kind
+
+_WORTH_SHARING = 1024
+_MANY_MEMBERS = 12
+_MAX_DEPTH = 12
+_SMALL_MEMBER = 32
+_BLOCK = 512
+_PIECE_COST = 128
+# A chain starts again once reading it costs this many times its content.
+_MAX_WASTE = 3
+
+
+class Packer:
+    """Packs the values of one write. Hold `known.lock` from the first `pack` until `batch`."""
+
+    def __init__(self, known: Known, seal: Callable[[Blob], Blob]) -> None:
+        self._known = known
+        self._seal = seal
+        self._used: set[Ref] = set()
+
+    def pack(self, blob: Blob) -> Packed:
+        parts = _merged(self._parts(blob.data, 0 if blob.type == MSGPACK else _MAX_DEPTH))
+        refs = set(refs_in(parts))
+        self._used |= refs
+        return Packed(blob.type, parts, xxhash.xxh3_64_intdigest(blob.data) if refs else None)
+
+    def batch(self) -> Batch:
+        """Every uncommitted piece goes with every write, so a write never waits for another's commit."""
+        uncommitted = self._known.uncommitted
+        needs = self._used.union(*(refs for _, refs in uncommitted.values())) - uncommitted.keys()
+        return Batch(tuple(uncommitted[ref][0] for ref in sorted(uncommitted)), frozenset(needs))
+
+    def _parts(self, data: bytes, depth: int) -> Parts:
+        if len(data) < _WORTH_SHARING:
+            return [data]
+        kind, start = wire.header(data)
+        if kind is Kind.OTHER or depth >= _MAX_DEPTH:
+            return [self._text(data)]
+        if kind is Kind.EXT:
+            return [data[:start], *self._parts(data[start:], depth + 1)]
+        if len(data) < _SMALL_MEMBER * wire.count(data):
+            members = [data[at : at + _BLOCK] for at in range(start, len(data), _BLOCK)]
+            return [data[:start], self._list(members, depth)]
+        try:
+            members = wire.members(data)
+        except ValueError:  # an extension of another serializer, which holds something else
+            return [self._text(data)]
+        if len(members) >= _MANY_MEMBERS * (2 if kind is Kind.MAP else 1):
+            return [data[:start], self._list(members, depth)]
+        return [data[:start], *(part for member in members for part in self._parts(member, depth + 1))]
+
+    def _text(self, text: bytes) -> Ref:
+        if (ref := self._known.text_refs.get(text)) is None:
+            ref = self._add(None, 0, [text])
+            self._known.add_text(ref, text)
+        return ref
+
+    def _list(self, atoms: list[bytes], depth: int) -> Ref:
+        size = sum(map(len, atoms))
+        base, extends = self._closest(atoms)
+        if base and extends and len(atoms) == len(base.atoms):
+            return base.ref
+        edits, atoms = _edits(base.atoms, atoms, extends) if base else (list(atoms), atoms)
+        weight = _PIECE_COST + sum(len(edit) for edit in edits if type(edit) is bytes)
+        if base and weight < size and base.weight + weight <= _MAX_WASTE * size:
+            weight += base.weight
+        else:
+            base, edits, weight = None, list(atoms), _PIECE_COST + size
+        packed = [self._atom(edit, depth + 1) if type(edit) is bytes else edit for edit in edits]
+        ref = self._add(base.ref if base else None, weight, packed)
+        self._known.add_list(Listing(ref, atoms, size, weight), base.ref if base and extends else None)
+        return ref
+
+    def _atom(self, atom: bytes, depth: int) -> bytes | Parts:
+        parts = _merged(self._parts(atom, depth))
+        return atom if len(parts) == 1 and type(parts[0]) is bytes else parts
+
+    def _closest(self, atoms: list[bytes]) -> tuple[Listing | None, bool]:
+        """The known list that shares most with `atoms`, and whether it is a prefix of them."""
+        newest_first = list(reversed(self._known.lists.values()))
+        prefixes = [k for k in newest_first if k.atoms[0] == atoms[0] and k.atoms == atoms[: len(k.atoms)]]
+        longest = max(prefixes, key=lambda known: known.size, default=None)
+        if longest and all(known.size <= longest.size for known in newest_first if known.ref[0] == longest.ref[0]):
+            return longest, True
+        present = set(atoms)
+
+        def shared(known: Listing, stride: int = 1) -> int:
+            return stride * sum(len(atom) for atom in known.atoms[::stride] if atom in present)
+
+        likely = heapq.nlargest(3, newest_first, key=lambda known: shared(known, len(known.atoms) // 16 + 1))
+        best = max([*filter(None, [longest]), *newest_first[:2], *likely], key=shared, default=None)
+        return best, best is not None and best is longest
+
+    def _add(self, base: Ref | None, weight: int, edits: list[Any]) -> Ref:
+        # Random names: workers need no coordination, and a name says nothing about the content.
+        ref = (base[0], base[1] + 1 + secrets.randbits(32)) if base else (secrets.randbits(63), 1)
+        needs = {ref for edit in edits if type(edit) is list for ref in refs_in(edit)}
+        blob = self._seal(frames.frame([base[1] if base else 0, weight, edits]))
+        self._known.uncommitted[ref] = Piece(*ref, blob), needs | ({base} if base else set())
+        return ref
+
+
+def _edits(old: list[bytes], new: list[bytes], extends: bool) -> tuple[list[Any], list[bytes]]:
+    """`new` as ranges `(start, stop)` of `old` and new atoms; and `new` again, holding `old`'s objects."""
+    if extends:
+        return [(0, len(old)), *new[len(old) :]], old + new[len(old) :]
+    places = {atom: place for place, atom in enumerate(old)}
+    edits: list[Any] = [(0, 0)]
+    atoms = []
+    for atom in new:
+        last = edits[-1]
+        if type(last) is tuple and last[1] < len(old) and old[last[1]] == atom:
+            edits[-1] = (last[0], last[1] + 1)
+        elif (place := places.get(atom)) is not None:
+            edits.append((place, place + 1))
+        else:
+            edits.append(atom)
+        atoms.append(old[edits[-1][1] - 1] if type(edits[-1]) is tuple else atom)
+    return edits, atoms
+
+
+def _merged(parts: Parts) -> Parts:
+    merged: Parts = []
+    for part in parts:
+        if merged and type(part) is bytes and type(merged[-1]) is bytes:
+            merged[-1] += part
+        else:
+            merged.append(part)
+    return merged

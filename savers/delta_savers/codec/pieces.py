@@ -1,0 +1,99 @@
+"""The parts of the compact format, and what a worker knows of one thread's pieces.
+
+A value is a run of *parts*: literal bytes, and references to pieces. A piece is a run of *atoms*,
+written as edits to an earlier piece of the same *chain*. A long text is a piece with one atom.
+"""
+
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from delta_savers.codec.wire import Blob
+
+Ref = tuple[int, int]
+"""A piece's chain, and its place in that chain."""
+
+Parts = list[Any]
+
+_MAX_LISTS = 48
+
+
+class Packed(NamedTuple):
+    """A plain blob with its shared parts taken out."""
+
+    type: str
+    parts: Parts
+    digest: int | None
+
+
+class Piece(NamedTuple):
+    chain: int
+    seq: int
+    blob: Blob
+
+
+class Span(NamedTuple):
+    """The pieces of `chain` with `after < seq <= last`."""
+
+    chain: int
+    after: int
+    last: int
+
+
+class Batch(NamedTuple):
+    """Pieces to commit with a row, and the older pieces that must still exist for it to be readable."""
+
+    new: tuple[Piece, ...] = ()
+    needs: frozenset[Ref] = frozenset()
+
+
+class Listing(NamedTuple):
+    """A piece, expanded. `weight` is what reading it costs: every byte that its chain had to add."""
+
+    ref: Ref
+    atoms: list[bytes]
+    size: int
+    weight: int
+
+
+def refs_in(parts: Iterable[Any]) -> Iterator[Ref]:
+    return ((part[0], part[1]) for part in parts if type(part) is not bytes)
+
+
+class Known:
+    """Pieces whose content this worker has in hand, and so can refer to or skip reading."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.lists: dict[Ref, Listing] = {}
+        self.texts: dict[Ref, bytes] = {}
+        self.text_refs: dict[bytes, Ref] = {}
+        self.uncommitted: dict[Ref, tuple[Piece, set[Ref]]] = {}
+        # By namespace, a checkpoint whose whole state is made of pieces that are known here.
+        self.tips: dict[str, str] = {}
+        self._text_bytes = 0
+
+    @property
+    def size(self) -> int:
+        listings = list(self.lists.values())
+        # Pieces of one chain hold the same atom objects.
+        chains = {listing.ref[0]: listing.size for listing in listings}
+        return self._text_bytes + sum(chains.values()) + sum(8 * len(listing.atoms) for listing in listings)
+
+    def add_text(self, ref: Ref, text: bytes) -> None:
+        self.texts[ref], self.text_refs[text] = text, ref
+        self._text_bytes += len(text) + 250
+
+    def add_list(self, listing: Listing, supersedes: Ref | None) -> None:
+        if supersedes:
+            self.lists.pop(supersedes, None)
+        self.lists[listing.ref] = listing
+        if len(self.lists) > _MAX_LISTS:
+            # By size, so that a burst of short lists cannot push out the conversation.
+            older = list(self.lists.values())[: _MAX_LISTS // 2]
+            del self.lists[min(older, key=lambda listing: listing.size).ref]
+
+    def committed(self, batch: Batch) -> None:
+        with self.lock:
+            for piece in batch.new:
+                self.uncommitted.pop((piece.chain, piece.seq), None)

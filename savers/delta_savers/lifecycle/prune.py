@@ -1,0 +1,133 @@
+"""Deleting some of a thread's checkpoints, so that the rest read as before."""
+
+import json
+import secrets
+import uuid
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from langgraph.checkpoint.serde.types import TASKS
+
+from delta_savers._upstream import is_exit_task
+from delta_savers.errors import ThreadConflictError
+from delta_savers.history import chain
+from delta_savers.lifecycle import rewrite
+from delta_savers.lifecycle.rewrite import ROWS_AT_ONCE, Rewriter
+from delta_savers.mode.marker import MARKER, STUB, counted
+from delta_savers.stores.layout import Record
+from delta_savers.stores.reader import Reader
+from delta_savers.stores.rows import Key, Write
+
+# A stub's id sorts below every real one, so that it is never the latest.
+_STUB_PREFIX = "00000000-"
+
+
+def stubs_among(reader: Reader, keys: Iterable[Key]) -> set[Key]:
+    likely = [key for key in keys if key.id.startswith(_STUB_PREFIX)]
+    return {row.key for row in reader.pages(likely, ROWS_AT_ONCE) if STUB in json.loads(row.metadata)}
+
+
+def replayed_channels(record: Record) -> list[str]:
+    """The channels whose value at this checkpoint comes, or may come, from its ancestors."""
+    names: Iterable[str] = counted(record.metadata)
+    if not names and record.metadata.get("source") != "loop":
+        # langgraph 1.2 wrote some checkpoints that do not name their delta channels.
+        names = (name for name in record.versions if not name.startswith(("__", "branch:", "join:")))
+    return [name for name in names if name in record.versions and not record.holds(name)]
+
+
+def doomed_by_prune(reader: Reader, keep_last: int) -> set[Key]:
+    keys = rewrite.oldest_first(reader)
+    real = set(keys) - stubs_among(reader, keys)
+    by_ns: dict[str, list[Key]] = defaultdict(list)
+    for key in filter(real.__contains__, keys):
+        by_ns[key.ns].append(key)
+    kept = {ns: held[-keep_last:] for ns, held in by_ns.items() if keep_last}
+    roots = {key.id for key in kept.get("", ())}
+    # A subgraph call goes with the root checkpoint that made it. A newer root is one that is not saved yet.
+    for row in reader.pages([held[-1] for ns, held in kept.items() if ":" in ns], ROWS_AT_ONCE):
+        root = (json.loads(row.metadata).get("parents") or {}).get("")
+        if root and roots and root not in roots and root < max(roots):
+            del kept[row.key.ns]
+    return real.difference(*kept.values())
+
+
+def prune(reader: Reader, whole: bool, keep_last: int, dry_run: bool = False) -> int:
+    doomed = doomed_by_prune(reader, keep_last)
+    if not dry_run and keep_last:
+        _remove(reader, whole, doomed, fold=True)
+    elif not dry_run:
+        reader.tx.delete_thread(reader.thread_id)
+    return len(doomed)
+
+
+def delete_runs(reader: Reader, whole: bool, keys: Collection[Key]) -> None:
+    doomed = set(keys)
+    anchors = _remove(reader, whole, doomed, fold=False)
+    # An exit-durability run hangs its writes on the checkpoint that it started from.
+    for row in reader.pages(anchors, ROWS_AT_ONCE):
+        step = json.loads(row.metadata).get("step", -2)
+        if tasks := {write.task_id for write in row.writes if is_exit_task(write.task_id, step)}:
+            reader.tx.delete_tasks(row.key, tasks)
+            reader.tx.delete_pieces(reader.thread_id, rewrite.orphaned_pieces(reader))
+
+
+def _remove(reader: Reader, whole: bool, doomed: set[Key], fold: bool) -> list[Key]:
+    """Returns the surviving checkpoints that lost their last child."""
+    if not doomed:
+        return []
+    parents = {key: key.at(parent_id or "") for key, parent_id in reader.tx.parents(reader.thread_id).items()}
+    rewriter = Rewriter(reader, whole, compact=bool(reader.tx.piece_refs(reader.thread_id)))
+    cut_off = [key for key, parent in parents.items() if key not in doomed and parent in doomed]
+    for record in map(reader.open, reader.pages(cut_off, 1)):
+        stub = _stub(reader, record)
+        if stub and not fold:
+            raise ThreadConflictError(
+                reader.thread_id,
+                f"checkpoint {record.key.id} is built on a run that would be deleted, so nothing was. "
+                "Delete the later runs with it, or use prune.",
+            )
+        if stub:
+            rewriter.row(stub)
+            rewriter.writes(stub.key, stub.writes)
+        if record.head.get("v", 4) < 4 and TASKS in record.values:
+            reader.make_plain([record])
+            rewriter.row(record)  # it read its sends from the parent
+        reader.tx.set_parent(record.key, stub.key.id if stub else None)
+    childless = {parents[key] for key in doomed if key in parents} - {p for k, p in parents.items() if k not in doomed}
+    spent = stubs_among(reader, childless)
+    rewrite.delete(reader, [*doomed, *spent])
+    return [key for key in childless - doomed - spent if key in parents]
+
+
+def _stub(reader: Reader, record: Record) -> Record | None:
+    """One hidden parent that holds all that `record` needs of its ancestors: each channel's seed and writes.
+
+    Keeping the ancestors themselves would keep checkpoints that cannot be read, for lack of their own.
+    """
+    traces = reader.traces(record.key, channels) if (channels := replayed_channels(record)) else {}
+    needed = {channel: chain.fold(trace.steps) for channel, trace in traces.items()}
+    needed = {ch: s for ch, s in needed.items() if s.seed or s.writes or ch in counted(record.metadata)}
+    if not needed:
+        return None
+    stub_id, task_id = _STUB_PREFIX + str(uuid.uuid4())[len(_STUB_PREFIX) :], str(uuid.uuid4())
+    versions = {
+        ch: f"{0:032}.{secrets.randbelow(10**12):012}" if step.writes else record.versions[ch]
+        for ch, step in needed.items()
+        if step.seed or not step.writes
+    }
+    writes = [(channel, blob) for channel, step in needed.items() for _, blob in step.writes]
+    return Record(
+        record.key.at(stub_id),
+        None,
+        {STUB: True, "step": -2, "parents": {}, **{k: v for k, v in record.metadata.items() if k == MARKER}},
+        {
+            **record.head,
+            "id": stub_id,
+            "channel_values": {},
+            "channel_versions": versions,
+            "versions_seen": {},
+        },
+        {channel: step.seed for channel, step in needed.items() if step.seed},
+        [Write("", task_id, idx, channel, blob) for idx, (channel, blob) in enumerate(writes)],
+    )

@@ -1,0 +1,108 @@
+"""Finding damage, and data that nothing uses."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+from typing import Literal, NamedTuple
+
+import ormsgpack
+from cachetools import LRUCache
+
+from delta_savers.codec.pieces import Packed
+from delta_savers.codec.wire import MSGPACK, Blob
+from delta_savers.errors import BrokenHistoryError
+from delta_savers.history import chain
+from delta_savers.lifecycle import rewrite
+from delta_savers.lifecycle.threads import made_at
+from delta_savers.mode.marker import counted
+from delta_savers.stores import layout
+from delta_savers.stores.layout import Record, reading
+from delta_savers.stores.reader import Reader
+from delta_savers.stores.rows import Key, Row
+
+# A live run's writes can commit before their checkpoint does.
+_GRACE = timedelta(minutes=10)
+
+
+class Problem(NamedTuple):
+    thread_id: str
+    kind: Literal["broken_chain", "damaged_row", "orphaned_pieces", "orphaned_writes"]
+    detail: str
+    checkpoint_ns: str | None = None
+    checkpoint_id: str | None = None
+
+
+def _parse(data: bytes) -> None:
+    """Check that the bytes are msgpack throughout, without importing any class that they name."""
+    ormsgpack.unpackb(data, ext_hook=lambda _, payload: _parse(payload), option=ormsgpack.OPT_NON_STR_KEYS)
+
+
+def _check_row(reader: Reader, row: Row) -> Record:
+    record = reader.open(row)
+    values = [*record.values.values(), *reader.opened(row.key, (write.blob for write in row.writes))]
+    reader.expand(row.key, [value for value in values if isinstance(value, Packed)])
+    with reading(row.key):
+        for blob in (value for value in values if isinstance(value, Blob)):
+            if blob.type == MSGPACK and not reader.codec.opaque:
+                _parse(blob.data)
+            elif blob.type != "pickle":
+                reader.codec.load(blob)
+    return record
+
+
+def _outline(record: Record) -> Record:
+    """The record without its data, which is all that the history rules look at."""
+    nothing = Blob("", b"")
+    writes = [write._replace(blob=nothing) for write in record.writes]
+    head = {"channel_versions": record.versions, "channel_values": dict.fromkeys(record.inline)}
+    return Record(record.key, record.parent_id, record.metadata, head, dict.fromkeys(record.values, nothing), writes)
+
+
+def _stale_writes(reader: Reader, keys: list[Key]) -> list[Key]:
+    recent = datetime.now(UTC) - _GRACE
+    unattached = set(reader.tx.written(reader.thread_id)).difference(keys)
+    return sorted(key for key in unattached if (made_at(key.id) or recent) <= recent)
+
+
+def damage(reader: Reader) -> Iterator[Problem]:
+    """Each break is reported where it is, not at every later checkpoint that it makes unreadable."""
+    recent: LRUCache[Key, Record] = LRUCache(64)
+    damaged: set[Key] = set()
+    for row in reader.pages(rewrite.oldest_first(reader), rewrite.ROWS_AT_ONCE):
+        try:
+            record = recent[row.key] = _outline(_check_row(reader, row))
+        except BrokenHistoryError as error:
+            damaged.add(row.key)
+            yield Problem(reader.thread_id, "damaged_row", error.reason, *row.key[1:])
+            continue
+        channels = [channel for channel in counted(record.metadata) if chain.depends(record, channel)]
+        if not channels or (parent_key := row.key.at(record.parent_id or "")) in damaged:
+            continue
+        try:
+            parent = recent.get(parent_key)
+            if parent is None and record.parent_id and (parent_row := reader.tx.get(parent_key)):
+                parent = layout.to_record(parent_row, reader.codec)
+            for channel in channels:
+                chain.taken(record, parent, channel)
+        except BrokenHistoryError as error:
+            yield Problem(reader.thread_id, "broken_chain", error.reason, *row.key[1:])
+
+
+def orphans(reader: Reader) -> list[Problem]:
+    stale = _stale_writes(reader, rewrite.oldest_first(reader))
+    found = [Problem(key.thread_id, "orphaned_writes", "writes with no checkpoint", *key[1:]) for key in stale]
+    try:
+        if pieces := rewrite.orphaned_pieces(reader):
+            found.append(Problem(reader.thread_id, "orphaned_pieces", f"{len(pieces):,} pieces that nothing uses"))
+    except BrokenHistoryError:
+        return []  # what a damaged row refers to is unknown, so nothing can be called an orphan
+    return found
+
+
+def verify(reader: Reader) -> list[Problem]:
+    return [*damage(reader), *orphans(reader)]
+
+
+def drop_orphans(reader: Reader) -> list[Problem]:
+    if found := orphans(reader):
+        rewrite.delete(reader, _stale_writes(reader, rewrite.oldest_first(reader)))
+    return found

@@ -1,0 +1,49 @@
+"""What can be stored exactly. Anything else is refused here, before a write."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from delta_savers.errors import InputError
+
+# Postgres refuses an index row over 2,704 bytes; these leave room for the rest of each key.
+MAX_ID_BYTES = 1024
+MAX_NAMESPACE_BYTES = 1024
+MAX_VALUE_BYTES = 256 * 2**20
+MAX_METADATA_BYTES = 16 * 2**20
+
+
+def checked_text(name: str, value: object, limit: int | None = None) -> str:
+    """`value` as the text that a database will keep unchanged."""
+    if value is None:
+        raise InputError(f"{name} is missing")
+    text = str(value)
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError:
+        raise InputError(f"{name} holds a lone surrogate, which is not valid Unicode") from None
+    if "\0" in text:
+        raise InputError(f"{name} holds a NUL character, which a database cannot keep in text")
+    if limit is not None and size > limit:
+        raise InputError(f"{name} is {size:,} bytes long; the limit is {limit:,}")
+    return text
+
+
+def checked_json(name: str, mapping: Mapping[str, Any]) -> str:
+    """`mapping` as JSON that both SQLite and Postgres keep unchanged."""
+    try:
+        return _json(name, mapping)
+    except InputError:
+        for key, value in mapping.items():
+            _json(f"{name} {key!r:.80}", {key: value})
+        raise
+
+
+def _json(name: str, value: object) -> str:
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{name} cannot be stored as JSON: {error}") from None
+    if "\\u0000" in text:
+        checked_text(name, text.replace("\\\\", "").replace("\\u0000", "\0"))
+    return checked_text(name, text, MAX_METADATA_BYTES)

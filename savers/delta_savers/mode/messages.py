@@ -1,0 +1,101 @@
+"""`add_messages` for a `DeltaChannel`, which hands its reducer a batch of writes."""
+
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from langchain_core.messages import (
+    BaseMessage,
+    BaseMessageChunk,
+    RemoveMessage,
+    convert_to_messages,
+    message_chunk_to_message,
+)
+from langgraph.channels.delta import DeltaChannel
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
+
+from delta_savers.mode.freeze import frequency_or_default
+
+# Stored threads hold messages that get their ids from this, on every read.
+_ID_NAMESPACE = uuid.UUID("7c1f0f0e-5b0a-4a55-9d53-0d6f1a3e8b21")
+
+
+def delta_messages(snapshot_frequency: int | None = None) -> DeltaChannel[Any]:
+    """The delta form of `add_messages`: `Annotated[list[AnyMessage], delta_messages()]`."""
+    return DeltaChannel(reduce_messages, snapshot_frequency=frequency_or_default(snapshot_frequency))
+
+
+def reduce_messages(state: Any, writes: Sequence[Any]) -> list[BaseMessage]:
+    """What `add_messages` gives for each write in turn, in one pass."""
+    conversation = _Conversation(_messages([] if state is None else state))
+    for write in writes:
+        if write is None:
+            raise ValueError("A write to a messages channel cannot be None")
+        incoming = _messages(write)
+        cuts = [i for i, m in enumerate(incoming) if m.id == REMOVE_ALL_MESSAGES and isinstance(m, RemoveMessage)]
+        if cuts:
+            conversation = _Conversation(incoming[cuts[-1] + 1 :])
+        else:
+            conversation.merge(incoming)
+    return conversation.messages()
+
+
+def _messages(value: Any) -> list[BaseMessage]:
+    items = value if isinstance(value, list) else [value]
+    if all(issubclass(kind, BaseMessage) and not issubclass(kind, BaseMessageChunk) for kind in set(map(type, items))):
+        return items
+    return [message_chunk_to_message(message) for message in convert_to_messages(items)]
+
+
+class _Conversation:
+    """A list of messages in which a removal leaves a hole, so that no place has to be found again."""
+
+    def __init__(self, messages: list[BaseMessage]) -> None:
+        self._slots: list[BaseMessage | None] = list(messages)
+        self._places = {message.id: place for place, message in enumerate(messages)}
+        self._shadowed: dict[str | None, list[int]] = {}
+        self._holes = 0
+        if None in self._places or len(self._places) < len(messages):
+            self._slots, self._places = [], {}
+            for message in messages:
+                if message.id in self._places:
+                    self._shadowed.setdefault(message.id, []).append(self._places[message.id])
+                self._append(message)
+
+    def messages(self) -> list[BaseMessage]:
+        return [message for message in self._slots if message is not None] if self._holes else self._slots  # type: ignore[return-value]
+
+    def merge(self, incoming: list[BaseMessage]) -> None:
+        doomed: set[str | None] = set()
+        for message in incoming:
+            place = self._places.get(message.id)
+            if isinstance(message, RemoveMessage):
+                if place is None:
+                    raise ValueError(f"Attempting to delete a message with an ID that doesn't exist ('{message.id}')")
+                doomed.add(message.id)
+            elif place is None:
+                self._append(message)
+            else:
+                doomed.discard(message.id)
+                self._slots[place] = message
+        for message_id in doomed:
+            for place in (self._places.pop(message_id), *self._shadowed.pop(message_id, ())):
+                self._slots[place] = None
+                self._holes += 1
+        while self._slots and self._slots[-1] is None:
+            self._slots.pop()
+            self._holes -= 1
+
+    def _append(self, message: BaseMessage) -> None:
+        if message.id is None:
+            message = message.model_copy(update={"id": self._derived_id(message)})
+        self._places[message.id] = len(self._slots)
+        self._slots.append(message)
+
+    def _derived_id(self, message: BaseMessage) -> str:
+        """LangGraph stores a tuple or a string with no id. A random one would differ on every read."""
+        previous = self._slots[-1] if self._slots else None
+        derived = ascii((previous and previous.id, len(self._slots) - self._holes, message.type, message.content))
+        while (derived := str(uuid.uuid5(_ID_NAMESPACE, derived))) in self._places:
+            pass
+        return derived

@@ -1,0 +1,65 @@
+"""LangGraph's configs, checked and turned into keys, queries and metadata."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import EXCLUDED_METADATA_KEYS, CheckpointMetadata
+
+from delta_savers.limits import MAX_ID_BYTES, MAX_NAMESPACE_BYTES, checked_json, checked_text
+from delta_savers.stores.rows import Key, Query
+
+_MAX_SHORT_ID_BYTES = 256
+
+
+def checked_id(name: str, value: object) -> str:
+    return checked_text(name, value, _MAX_SHORT_ID_BYTES)
+
+
+def to_read(config: RunnableConfig) -> Key:
+    """Length is not checked, so that whatever an official saver wrote can be read and deleted."""
+    configurable = config.get("configurable") or {}
+    return Key(
+        checked_text("thread_id", configurable.get("thread_id")),
+        checked_text("checkpoint_ns", configurable.get("checkpoint_ns") or ""),
+        checked_text("checkpoint_id", configurable.get("checkpoint_id") or ""),
+    )
+
+
+def to_write(config: RunnableConfig) -> Key:
+    configurable = config.get("configurable") or {}
+    return Key(
+        checked_text("thread_id", configurable.get("thread_id"), MAX_ID_BYTES),
+        checked_text("checkpoint_ns", configurable.get("checkpoint_ns") or "", MAX_NAMESPACE_BYTES),
+        checked_id("checkpoint_id", configurable.get("checkpoint_id") or ""),
+    )
+
+
+def to_list(config: RunnableConfig | None, filter: Mapping[str, Any] | None, before: RunnableConfig | None) -> Query:
+    key = to_read(config) if config else None
+    has_ns = config and config["configurable"].get("checkpoint_ns") is not None
+    before_id = before and before["configurable"].get("checkpoint_id")
+    return Query(
+        key and key.thread_id,
+        key.ns if key and has_ns else None,
+        (key and key.id) or None,
+        checked_text("before", before_id) if before_id else None,
+        json.loads(checked_json("filter", filter)) if filter else None,
+    )
+
+
+def metadata(config: RunnableConfig, given: CheckpointMetadata) -> dict[str, Any]:
+    """What the official savers store, except that they drop a NUL silently, where `checked_json` refuses it."""
+    merged: dict[str, Any] = dict(given)
+    for source in (config.get("metadata"), config.get("configurable")):
+        for key, value in (source or {}).items():
+            if isinstance(value, str | int | float) and key not in EXCLUDED_METADATA_KEYS and key[:2] != "__":
+                merged.setdefault(key, value)
+    return merged
+
+
+def check_run(config: RunnableConfig) -> None:
+    """Refuse a run at its first read, since a refusal in `put` comes after its nodes have run."""
+    to_write(config)
+    checked_json("metadata", metadata(config, {}))

@@ -1,0 +1,219 @@
+"""The saver core: what each saver call does to a store, once for all three and for sync and async."""
+
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Self, TypeVar
+
+from delta_savers.codec import frames
+from delta_savers.codec.packer import Packer
+from delta_savers.codec.pieces import Batch, Known
+from delta_savers.codec.values import Codec
+from delta_savers.errors import BrokenHistoryError, StorageError
+from delta_savers.history import conflicts
+from delta_savers.history.chain import Step, Trace
+from delta_savers.history.runs import Run, Runs, Superstep
+from delta_savers.mode.marker import STUB, counted
+from delta_savers.stores import layout
+from delta_savers.stores.layout import Pack, Record
+from delta_savers.stores.reader import Reader
+from delta_savers.stores.rows import Key, Query, Rivals, Row, Store, Write
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class _PiecesGone(Exception):
+    """A delete, prune or repack removed pieces that this worker still knew."""
+
+
+class Database:
+    def __init__(self, store: Store, codec: Codec, compact: bool, read_only: bool) -> None:
+        self.store = store
+        self.codec = codec
+        self.compact = compact
+        self.read_only = read_only
+        self.runs = Runs()
+        if compact and not read_only:
+            store.enable_pieces()
+
+    def with_codec(self, codec: Codec) -> Self:
+        clone = copy.copy(self)
+        clone.codec = codec
+        return clone
+
+    def require_writable(self) -> None:
+        if self.read_only:
+            raise StorageError("This saver was opened with read_only=True, so it cannot write")
+
+    def read(self, thread_id: str, work: Callable[[Reader], T]) -> T:
+        memo = self.codec.memos.of(thread_id)
+        try:
+            # A prune or repack between two statements of a read looks like damage. In a snapshot it cannot.
+            with suppress(BrokenHistoryError):
+                return self.store.read(lambda tx: work(Reader(tx, self.codec, thread_id, memo.pieces)))
+            return self.inspect(thread_id, work)
+        finally:
+            self.codec.memos.weigh(memo)
+
+    def inspect(self, thread_id: str, work: Callable[[Reader], T]) -> T:
+        """Run `work` on one state of the thread, trusting nothing that this worker remembers of it."""
+        return self.store.snapshot(lambda tx: work(Reader(tx, self.codec, thread_id)))
+
+    def write(self, thread_id: str, work: Callable[[Reader], T], *also: str) -> T:
+        """As `inspect`, but in a transaction that no other writer to the thread overlaps."""
+        self.require_writable()
+        return self.store.write([thread_id, *also], lambda tx: work(Reader(tx, self.codec, thread_id)))
+
+    def get(self, key: Key) -> Record | None:
+        def fetch(reader: Reader) -> Record | None:
+            record = reader.get(key)
+            if record is None or STUB in record.metadata:
+                return None
+            reader.make_plain([record])
+            if self.compact and not counted(record.metadata):
+                reader.known.tips[key.ns] = record.key.id
+            return record
+
+        return self.read(key.thread_id, fetch)
+
+    def keys(self, query: Query, after: Key | None, limit: int) -> list[Key]:
+        return self.store.read(lambda tx: tx.keys(query, after, limit))
+
+    def page(self, keys: Sequence[Key]) -> list[Record]:
+        def fetch(reader: Reader) -> list[Record]:
+            rows = reader.tx.rows([key for key in keys if key.thread_id == reader.thread_id])
+            records = [record for record in map(reader.open, rows) if STUB not in record.metadata]
+            reader.make_plain(records)
+            return records
+
+        threads = {key.thread_id for key in keys}
+        found = {record.key: record for thread_id in threads for record in self.read(thread_id, fetch)}
+        return [found[key] for key in keys if key in found]
+
+    def traces(self, key: Key, channels: Sequence[str]) -> dict[str, Trace]:
+        def fetch(reader: Reader) -> dict[str, Trace]:
+            latest = [key] if key.id else reader.tx.keys(Query(key.thread_id, key.ns), None, 1)
+            if not latest:
+                return dict.fromkeys(channels, Trace([], False))
+            traces = reader.traces(latest[0], channels)
+            if self.compact:
+                reader.known.tips[key.ns] = latest[0].id
+            return traces
+
+        return self.read(key.thread_id, fetch)
+
+    def put_writes(self, key: Key, writes: Sequence[Write], run: Run | None) -> None:
+        self.require_writable()
+        overwrite = all(write.idx < 0 for write in writes)
+        step, rivals = run.at(key) if run else None, Rivals()
+        if run and step:
+            step.wrote(writes)
+            if channels := sorted(run.delta_channels.intersection(write.channel for write in writes)):
+                rivals = Rivals(channels, sorted({task_id for _, task_id in step.expected(channels)}))
+
+        def encode(pack: Pack) -> list[Write]:
+            return [w._replace(blob=layout.store_value(w.blob, self.codec, pack)) for w in writes]
+
+        def commit(stored: list[Write], batch: Batch) -> int:
+            def carefully(reader: Reader) -> int:
+                admitted = {w.idx for w in conflicts.admit_writes(reader, key, writes, step, rivals)}
+                _put_batch(reader, batch)
+                return reader.tx.put_writes(key, [w for w in stored if w.idx in admitted], overwrite)
+
+            count = self.store.try_writes(key, stored, overwrite, rivals, batch)
+            return self.write(key.thread_id, carefully) if count is None else count
+
+        if self._packed(key.thread_id, encode, commit) < len(writes) and step:
+            step.unstored[writes[0].task_id] = writes
+
+    def put(self, record: Record, moved: Sequence[str], continues: bool, run: Run | None) -> dict[str, Step]:
+        """Store a checkpoint. Returns its step for each delta channel.
+
+        `moved` is the channels whose version differs from the parent's. Only a run's word is taken for it.
+        """
+        self.require_writable()
+        key, parent = record.key, record.key.at(record.parent_id or "")
+        deltas = counted(record.metadata)
+        step = run.steps.pop(parent, Superstep()) if run else None
+        channels = [ch for ch in deltas if ch in moved and not record.holds(ch)]
+        expected = sum(map(len, step.expected(channels).values())) if step else 0
+        plain_sailing = not (step and step.unstored) and (
+            not deltas or (step is not None and (expected > 0 or not channels))
+        )
+        known = self._primed(record) if self.compact else None
+
+        def commit(row: Row, batch: Batch) -> list[Write]:
+            def carefully(reader: Reader) -> list[Write]:
+                taken, missing = conflicts.admit_checkpoint(reader, record, step, continues)
+                _put_batch(reader, batch)
+                if missing:
+                    sealed = [write._replace(blob=self.codec.seal(write.blob)) for write in missing]
+                    reader.tx.put_writes(parent, sealed, False)
+                reader.tx.put_row(row)
+                return taken
+
+            taken = self.store.try_row(row, channels, expected, batch) if plain_sailing else None
+            if taken is None:
+                return self.write(key.thread_id, carefully)
+            return self._plain(parent, taken)
+
+        whole = self.store.whole_rows
+        taken = self._packed(key.thread_id, lambda pack: layout.to_row(record, self.codec, whole, pack), commit)
+        if known:
+            known.tips[key.ns] = key.id
+        steps = {ch: Step(key.id, None, record.values[ch], stored=True) for ch in record.snapshots()}
+        for channel in deltas:
+            writes = [(write.task_id, write.blob) for write in taken if write.channel == channel]
+            if not record.holds(channel) and (writes or channel not in moved):
+                steps[channel] = Step(key.id, record.parent_id if channel in record.versions else None, None, writes)
+        return steps
+
+    def _plain(self, key: Key, writes: list[Write]) -> list[Write]:
+        if any(frames.is_compact(write.blob) for write in writes):
+            return self.read(key.thread_id, lambda reader: reader.plain_writes(key, writes))
+        return [write._replace(blob=self.codec.unseal(write.blob)) for write in writes]
+
+    def _primed(self, record: Record) -> Known | None:
+        """What this worker knows of the thread's pieces, if that covers the parent's state.
+
+        A worker that has not read that state from the store reads it before it stores a large value.
+        """
+        key, known = record.key, self.codec.memos.of(record.key.thread_id).pieces
+        if not record.parent_id or known.tips.get(key.ns) == record.parent_id:
+            return known
+        large = [ch for ch, value in record.values.items() if len(value[1]) > 4096]
+        if not large:
+            return None
+        with suppress(BrokenHistoryError):
+            parent = self.get(key.at(record.parent_id))
+            if parent and (replayed := [ch for ch in counted(parent.metadata) if not parent.holds(ch)]):
+                self.traces(parent.key, replayed)
+        return known
+
+    def _packed(self, thread_id: str, encode: Callable[[Pack], R], commit: Callable[[R, Batch], T]) -> T:
+        """Encode something in the saver's format, and commit it together with its pieces."""
+        if not self.compact:
+            return commit(encode(None), Batch())
+        memos = self.codec.memos
+        memo = memos.of(thread_id)
+        for known in (memo.pieces, Known()):
+            try:
+                with known.lock:
+                    packer = Packer(known, self.codec.seal)
+                    encoded, batch = encode(packer.pack), packer.batch()
+                result = commit(encoded, batch)
+            except BaseException as error:
+                memos.forget(thread_id)
+                if not isinstance(error, _PiecesGone):
+                    raise
+            else:
+                known.committed(batch)
+                memos.weigh(memo)
+                return result
+        raise AssertionError("a batch that needs no older piece cannot miss one")
+
+
+def _put_batch(reader: Reader, batch: Batch) -> None:
+    if not reader.tx.put_batch(reader.thread_id, batch):
+        raise _PiecesGone

@@ -1,0 +1,150 @@
+"""Checkpoints to rows and back, in the official layouts and the compact one."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import ormsgpack
+import zstandard
+from msgpack import UnpackException
+
+from delta_savers._upstream import MSGPACK_OPTIONS
+from delta_savers.codec import frames, wire
+from delta_savers.codec.pieces import Packed
+from delta_savers.codec.values import Codec
+from delta_savers.codec.wire import MSGPACK, Blob
+from delta_savers.errors import DeltaSaverError, StorageError, broken
+from delta_savers.limits import checked_json
+from delta_savers.stores.rows import Key, Row, Write
+
+Value = Blob | Packed
+Pack = Callable[[Blob], Packed] | None
+
+_MAX_INLINE_TEXT = 256
+_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, UnpackException, zstandard.ZstdError)
+
+
+@dataclass(slots=True)
+class Record:
+    """A checkpoint whose values are not decoded. Its `writes` are as stored, in the order they apply."""
+
+    key: Key
+    parent_id: str | None
+    metadata: dict[str, Any]
+    head: dict[str, Any]
+    """The checkpoint, holding only the values that the layout keeps inline."""
+    values: dict[str, Value] = field(default_factory=dict)
+    writes: list[Write] = field(default_factory=list)
+
+    @property
+    def inline(self) -> dict[str, Any]:
+        values: dict[str, Any] = self.head["channel_values"]
+        return values
+
+    @property
+    def versions(self) -> dict[str, Any]:
+        versions: dict[str, Any] = self.head["channel_versions"]
+        return versions
+
+    def holds(self, channel: str) -> bool:
+        return channel in self.values or channel in self.inline
+
+    def snapshots(self) -> list[str]:
+        return [channel for channel, value in self.values.items() if is_snapshot(value)]
+
+
+def is_snapshot(value: Value) -> bool:
+    start = value.data if isinstance(value, Blob) else value.parts[0]
+    return value.type == MSGPACK and type(start) is bytes and wire.is_snapshot(start)
+
+
+@contextmanager
+def reading(key: Key) -> Iterator[None]:
+    """Turn a failure to make sense of stored bytes into an error that names the checkpoint."""
+    try:
+        yield
+    except DeltaSaverError:
+        raise
+    except _DAMAGE as error:
+        raise broken(key.thread_id, key.id, f"its data is damaged, or the key is wrong ({error})") from error
+    except NotImplementedError as error:
+        raise StorageError(f"Thread {key.thread_id}: this serializer cannot read the data. {error}") from error
+
+
+def stays_inline(value: Any, codec: Codec) -> bool:
+    """Whether JSON keeps `value` exactly. Text that should be encrypted, or is long, goes to a blob."""
+    if type(value) is str:
+        return len(value) <= _MAX_INLINE_TEXT and value.isprintable() and not (codec.cipher or codec.opaque)
+    return value is None or type(value) is bool or (type(value) is int and abs(value) < 2**63)
+
+
+def store_value(blob: Blob, codec: Codec, pack: Pack) -> Blob:
+    return codec.seal(frames.frame(tuple(pack(blob))) if pack and blob.data else blob)
+
+
+def open_value(stored: Blob, codec: Codec) -> Value:
+    blob = codec.unseal(stored)
+    return Packed(*frames.unframe(blob)) if frames.is_compact(blob) else blob
+
+
+def to_row(record: Record, codec: Codec, whole: bool, pack: Pack) -> Row:
+    """`record.values` must be plain blobs."""
+    metadata = checked_json("metadata", record.metadata)
+    values = {channel: value for channel, value in record.values.items() if isinstance(value, Blob)}
+    if whole:
+        body = _compact_body(record.head, values, codec, pack) if pack else _body(record.head, values, codec)
+        return Row(record.key, record.parent_id, metadata, codec.seal(body), {}, [])
+    # The official Postgres saver finds snapshots by this inline `true`.
+    head = {**record.head, "channel_values": record.inline | dict.fromkeys(record.snapshots(), True)}
+    blobs = {(ch, str(record.versions[ch])): store_value(blob, codec, pack) for ch, blob in values.items()}
+    return Row(record.key, record.parent_id, metadata, checked_json("checkpoint", head), blobs, [])
+
+
+def _compact_body(head: dict[str, Any], values: dict[str, Blob], codec: Codec, pack: Callable[[Blob], Packed]) -> Blob:
+    packed = {channel: tuple(pack(blob)) for channel, blob in values.items()}
+    return frames.frame((tuple(codec.dump(head, "the checkpoint")), packed))
+
+
+def _body(head: dict[str, Any], values: dict[str, Blob], codec: Codec) -> Blob:
+    if values and not codec.opaque and all(blob.type in (MSGPACK, "bytes") for blob in values.values()):
+        spliced = {ch: ormsgpack.Fragment(b.data) if b.type == MSGPACK else b.data for ch, b in values.items()}
+        try:
+            whole = {**head, "channel_values": head["channel_values"] | spliced}
+            return Blob(MSGPACK, ormsgpack.packb(whole, option=MSGPACK_OPTIONS))
+        except TypeError:
+            pass  # the head itself holds objects, as it does in checkpoints before version 4
+    loaded = {channel: codec.load(blob) for channel, blob in values.items()}
+    return codec.dump({**head, "channel_values": head["channel_values"] | loaded}, "the checkpoint")
+
+
+def to_record(row: Row, codec: Codec) -> Record:
+    with reading(row.key):
+        if isinstance(row.body, str):
+            head = json.loads(row.body)
+            values = {channel: open_value(blob, codec) for (channel, _), blob in row.blobs.items()}
+            inline = head.get("channel_values") or {}
+            head["channel_values"] = {ch: value for ch, value in inline.items() if ch not in values}
+        else:
+            head, values = _split(codec.unseal(row.body), codec)
+        record = Record(row.key, row.parent_id or None, json.loads(row.metadata), head, values, sorted(row.writes))
+        if not (isinstance(record.versions, dict) and isinstance(record.metadata, dict)):
+            raise ValueError("not a checkpoint")
+        return record
+
+
+def _split(body: Blob, codec: Codec) -> tuple[dict[str, Any], dict[str, Value]]:
+    if frames.is_compact(body):
+        head, packed = frames.unframe(body)
+        return codec.load(Blob(*head)), {channel: Packed(*value) for channel, value in packed.items()}
+    if codec.opaque or body.type != MSGPACK:
+        return codec.load(body), {}
+    rest, values = wire.lift_map(body.data, "channel_values")
+    return codec.load(Blob(MSGPACK, rest)), {channel: Blob(MSGPACK, data) for channel, data in values.items()}
+
+
+def lost_snapshots(row: Row, record: Record) -> list[str]:
+    """Delta channels that have a snapshot's inline marker and no blob behind it."""
+    marked = [channel for channel, value in record.inline.items() if value is True]
+    return [ch for ch in marked if row.parent_counters and ch in (json.loads(row.parent_counters) or ())]

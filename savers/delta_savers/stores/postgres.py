@@ -1,0 +1,253 @@
+"""The Postgres store: set-up, locking, reconnecting, and writes in one round trip."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import psycopg
+import xxhash
+from langgraph.checkpoint.postgres.base import MIGRATIONS
+from psycopg import Connection, sql
+from psycopg.errors import AdminShutdown, CannotConnectNow, CrashShutdown, DeadlockDetected
+from psycopg.pq import TransactionStatus
+from psycopg_pool import PoolClosed
+
+from delta_savers.codec.pieces import Batch
+from delta_savers.errors import StorageError
+from delta_savers.stores import postgres_tx
+from delta_savers.stores.postgres_connections import Connections
+from delta_savers.stores.postgres_tx import BLOB_KEY, DELTA_CHILDREN, ON_ROW_CONFLICT, ROW_COLUMNS, PostgresTx
+from delta_savers.stores.postgres_urls import scrubbed
+from delta_savers.stores.rows import Key, Rivals, Row, Store, Tx, Write
+from delta_savers.stores.sql import AT_KEY, PIECES, WRITE_KEY, json_list, on_write_conflict, to_write
+
+T = TypeVar("T")
+
+RETRY_SECONDS = 30.0
+
+
+class PostgresStore(Store):
+    """Lifecycle work locks a thread. A run shares that lock, and locks the checkpoint that it builds on."""
+
+    backend = "postgres"
+
+    def __init__(self, target: Any, schema: str | None, pool_size: int, read_only: bool) -> None:
+        self._connections = Connections(target, pool_size)
+        self._schema = schema
+        self._has_task_path = True
+        self.location = "server"
+        with self._errors(), self._connections.first() as connection:
+            info = connection.info
+            self.location = f"{info.host}:{info.port}/{info.dbname}" + (f" (schema {schema})" if schema else "")
+            tx = self._tx(connection)
+            if not read_only and _version(tx) < len(MIGRATIONS) - 1:
+                self._migrate(tx)
+            if (version := _version(tx)) < 0:
+                raise StorageError(f"Postgres {self.location} has no checkpoint tables")
+            self._has_task_path = any("task_path" in migration for migration in MIGRATIONS[: version + 1])
+            self.identity, backend_pid, lz4 = tx.sql(
+                """SELECT concat_ws(' ', current_database(), tableoid, xmin), pg_backend_pid(), EXISTS (
+                    SELECT 1 FROM pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals))
+                FROM {migrations} ORDER BY v LIMIT 1"""
+            )[0]
+            # A pooler such as PgBouncer makes up the process id, and may lose prepared statements.
+            self._connections.prepare = backend_pid == info.backend_pid
+        # The default, pglz, takes longer over a snapshot than all the rest of a turn.
+        self._lock = "SELECT pg_advisory_xact_lock_shared(?::bigint), pg_advisory_xact_lock(?::bigint)" + (
+            ", set_config('default_toast_compression', 'lz4', true)" if lz4 else ""
+        )
+
+    def _tx(self, connection: Connection[Any]) -> PostgresTx:
+        return PostgresTx(connection, self._schema, self._has_task_path, self._connections.prepare)
+
+    def _migrate(self, tx: PostgresTx) -> None:
+        with _transaction(tx):
+            tx.sql("SELECT pg_advisory_xact_lock(?::bigint)", _lock_id("set-up"))
+            execute = tx.connection.execute
+            if self._schema:
+                schema = sql.Identifier(self._schema)
+                if not tx.sql("SELECT 1 FROM pg_namespace WHERE nspname = ?", self._schema):
+                    execute(sql.SQL("CREATE SCHEMA {}").format(schema), prepare=False)
+                execute(sql.SQL("SET LOCAL search_path TO {}").format(schema), prepare=False)
+            execute(MIGRATIONS[0].encode(), prepare=False)
+            for version in range(_version(tx) + 1, len(MIGRATIONS)):
+                # CONCURRENTLY cannot run in a transaction, and deadlocks with a worker that waits for the lock.
+                execute(MIGRATIONS[version].replace(" CONCURRENTLY", "").encode(), prepare=False)
+                tx.sql("INSERT INTO {migrations} (v) VALUES (?)", version)
+
+    def enable_pieces(self) -> None:
+        def create(tx: PostgresTx) -> None:
+            if not tx.has_table(PIECES):
+                with _transaction(tx):
+                    tx.sql("SELECT pg_advisory_xact_lock(?::bigint)", _lock_id("set-up"))
+                    tx.sql(postgres_tx.CREATE_PIECES)
+
+        self._run(create)
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except psycopg.Error as error:
+            raise StorageError(f"Postgres {self.location}: {scrubbed(error, self._connections.password)}") from None
+
+    def _run(self, work: Callable[[PostgresTx], T]) -> T:
+        """Every write can be repeated safely, so a lost connection means trying again, whatever it committed."""
+        deadline = time.monotonic() + RETRY_SECONDS
+        with self._errors():
+            while True:
+                try:
+                    with self._connections.borrow() as connection:
+                        return work(self._tx(connection))
+                except psycopg.OperationalError as error:
+                    if not (self._connections.reconnects and _passing(error) and time.monotonic() < deadline):
+                        raise
+                time.sleep(0.02)
+
+    def read(self, work: Callable[[Tx], T]) -> T:
+        return self._run(work)
+
+    def snapshot(self, work: Callable[[Tx], T]) -> T:
+        def repeatable(tx: PostgresTx) -> T:
+            with _transaction(tx, "REPEATABLE READ"):
+                return work(tx)
+
+        return self._run(repeatable)
+
+    def write(self, thread_ids: Sequence[str], work: Callable[[Tx], T]) -> T:
+        def locked(tx: PostgresTx) -> T:
+            with _transaction(tx):
+                for lock in sorted(_lock_id(self.identity, thread_id) for thread_id in thread_ids):
+                    tx.sql(self._lock, 0, lock)
+                return work(tx)
+
+        return self._run(locked)
+
+    def _guarded(self, at: Key, statement: str, *parameters: Any) -> list[Any]:
+        """One round trip and one transaction, but two statements: the second must see what the first waited for."""
+
+        def send(tx: PostgresTx) -> list[Any]:
+            with tx.connection.pipeline():
+                tx.send(self._lock, _lock_id(self.identity, at.thread_id), _lock_id(self.identity, *at))
+                cursor = tx.send(statement, *parameters)
+            return list(cursor.fetchall())
+
+        return self._run(send)
+
+    def try_writes(
+        self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch
+    ) -> int | None:
+        ((allowed, stored),) = self._guarded(
+            key,
+            _try_writes(overwrite, bool(batch.needs), bool(batch.new)),
+            *key,
+            key.id,
+            json_list(write.channel for write in writes),
+            *key,
+            json_list(rivals.channels),
+            json_list(rivals.ours),
+            *_batch_parameters(key.thread_id, batch),
+            *key,
+            *_columns([(w.task_id, w.idx, w.task_path, w.channel, *w.blob) for w in writes], 6),
+        )
+        return stored if allowed else None
+
+    def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> list[Write] | None:
+        parent = row.key.at(row.parent_id or "")
+        found = self._guarded(
+            parent,
+            _try_row(bool(batch.needs), bool(batch.new)),
+            *parent,
+            json_list(channels),
+            not row.parent_id,
+            *parent,
+            expected,
+            *_batch_parameters(row.key.thread_id, batch),
+            *row.key[:2],
+            *_columns([(*name, *blob) for name, blob in row.blobs.items()], 4),
+            *row.key,
+            row.parent_id,
+            row.body,
+            row.metadata,
+        )
+        return sorted(to_write(*columns[1:]) for columns in found if columns[2] is not None) if found[0][0] else None
+
+    def close(self) -> None:
+        self._connections.close()
+
+
+@contextmanager
+def _transaction(tx: PostgresTx, isolation: str = "READ COMMITTED") -> Iterator[None]:
+    outermost = tx.connection.info.transaction_status == TransactionStatus.IDLE
+    with tx.connection.transaction():
+        if outermost:
+            tx.sql(f"SET TRANSACTION ISOLATION LEVEL {isolation}")
+        yield
+
+
+def _version(tx: PostgresTx) -> int:
+    if not tx.has_table("checkpoint_migrations"):
+        return -1
+    return int(tx.sql("SELECT coalesce(max(v), -1) FROM {migrations}")[0][0])
+
+
+def _lock_id(*names: str) -> int:
+    return xxhash.xxh3_64_intdigest(ascii(("delta-savers", *names)).encode()) >> 1
+
+
+def _passing(error: psycopg.OperationalError) -> bool:
+    lost = error.sqlstate is None or error.sqlstate.startswith("08")
+    passing = isinstance(error, AdminShutdown | CrashShutdown | CannotConnectNow | DeadlockDetected)
+    return (lost or passing) and not isinstance(error, PoolClosed)
+
+
+def _columns(rows: Sequence[Sequence[Any]], width: int) -> list[list[Any]]:
+    return [[row[column] for row in rows] for column in range(width)]
+
+
+def _batch_parameters(thread_id: str, batch: Batch) -> list[Any]:
+    needs = [json_list(batch.needs), thread_id, len(batch.needs)] if batch.needs else []
+    new = [thread_id, *_columns([(p.chain, p.seq, *p.blob) for p in batch.new], 4)] if batch.new else []
+    return [*needs, *new]
+
+
+def _guard(condition: str, needs_pieces: bool, adds_pieces: bool) -> str:
+    """The SQL form of `Tx.try_writes` and `Tx.try_row`: nothing is written unless `guard.ok`."""
+    present = f" AND ({postgres_tx.PIECES_PRESENT}) = ?::int" if needs_pieces else ""
+    pieces = """, pieces AS (
+        INSERT INTO {pieces} (thread_id, chain, seq, type, blob)
+        SELECT ?, new.* FROM guard, unnest(%b::bigint[], %b::bigint[], %b::text[], %b::bytea[]) new WHERE ok
+        ON CONFLICT DO NOTHING)"""
+    return f"guard AS MATERIALIZED (SELECT {condition}{present} AS ok){pieces if adds_pieces else ''}"
+
+
+@lru_cache
+def _try_writes(overwrite: bool, needs_pieces: bool, adds_pieces: bool) -> str:
+    condition = f"""NOT EXISTS ({DELTA_CHILDREN}) AND NOT EXISTS (
+        SELECT 1 FROM {{writes}} WHERE {AT_KEY}
+        AND channel = ANY(ARRAY({{texts}})) AND task_id <> ALL(ARRAY({{texts}})))"""
+    return f"""WITH {_guard(condition, needs_pieces, adds_pieces)}, stored AS (
+        INSERT INTO {{writes}} ({WRITE_KEY}, task_path, channel, type, blob)
+        SELECT ?, ?, ?, new.* FROM guard,
+            unnest(%b::text[], %b::int[], %b::text[], %b::text[], %b::text[], %b::bytea[]) new WHERE ok
+        {on_write_conflict(overwrite)} RETURNING 1)
+    SELECT ok, (SELECT count(*) FROM stored) FROM guard"""
+
+
+@lru_cache
+def _try_row(needs_pieces: bool, adds_pieces: bool) -> str:
+    condition = f"""(? OR EXISTS (SELECT 1 FROM {{checkpoints}} WHERE {AT_KEY}))
+        AND (SELECT count(*) FROM taken) = ?::int"""
+    return f"""WITH taken AS (
+        SELECT task_path, task_id, idx, channel, type, blob FROM {{writes}}
+        WHERE {AT_KEY} AND channel = ANY(ARRAY({{texts}}))
+    ), {_guard(condition, needs_pieces, adds_pieces)}, blobs AS (
+        INSERT INTO {{blobs}} ({BLOB_KEY}, type, blob)
+        SELECT ?, ?, new.* FROM guard, unnest(%b::text[], %b::text[], %b::text[], %b::bytea[]) new WHERE ok
+        ON CONFLICT DO NOTHING
+    ), stored AS (
+        INSERT INTO {{checkpoints}} ({ROW_COLUMNS}) SELECT ?, ?, ?, ?, ?::jsonb, ?::jsonb FROM guard WHERE ok
+        {ON_ROW_CONFLICT})
+    SELECT ok, taken.* FROM guard LEFT JOIN taken ON ok"""

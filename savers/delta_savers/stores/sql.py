@@ -1,0 +1,145 @@
+"""The statements that SQLite and Postgres have in common."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from delta_savers.codec.pieces import Piece, Ref
+from delta_savers.codec.wire import Blob
+from delta_savers.stores.rows import Key, Query, Tx, Write
+
+PIECES = "delta_pieces"
+AT_KEY = "thread_id = ? AND checkpoint_ns = ? AND checkpoint_id = ?"
+WRITE_KEY = "thread_id, checkpoint_ns, checkpoint_id, task_id, idx"
+
+
+def json_list(items: Iterable[Any]) -> str:
+    """A list as one parameter, so that its length changes neither the statement nor hits a limit."""
+    return json.dumps(list(items))
+
+
+def to_write(task_path: str, task_id: str, idx: int, channel: str, kind: str, data: bytes | None) -> Write:
+    return Write(task_path, task_id, idx, channel, Blob(kind, data or b""))
+
+
+def to_piece(chain: int, seq: int, kind: str, data: bytes) -> Piece:
+    return Piece(chain, seq, Blob(kind, data))
+
+
+class SqlTx(Tx):
+    """Statements here use `?` for a parameter and `{name}` for what the dialect fills in."""
+
+    @abstractmethod
+    def sql(self, statement: str, *parameters: Any) -> list[Any]: ...
+
+    @abstractmethod
+    def sql_many(self, statement: str, parameters: Iterable[Sequence[Any]]) -> int:
+        """Returns how many rows changed."""
+
+    @abstractmethod
+    def tables(self) -> dict[str, str]:
+        """Each table that holds threads, with its columns other than `thread_id`."""
+
+    def where(self, query: Query, after: Key | None) -> tuple[str, list[Any]]:
+        terms = {
+            "thread_id = ?": query.thread_id,
+            "checkpoint_ns = ?": query.ns,
+            "checkpoint_id = ?": query.id,
+            "checkpoint_id < ?": query.before,
+        }
+        clauses = [clause for clause, value in terms.items() if value is not None]
+        parameters = [value for value in terms.values() if value is not None]
+        if after:
+            clauses.append("checkpoint_id <= ? AND (checkpoint_id, thread_id, checkpoint_ns) < (?, ?, ?)")
+            parameters += [after.id, after.id, after.thread_id, after.ns]
+        return " AND ".join(clauses) or "true", parameters
+
+    def parents(self, thread_id: str) -> dict[Key, str | None]:
+        found = self.sql(
+            "SELECT checkpoint_ns, checkpoint_id, parent_checkpoint_id FROM {checkpoints} WHERE thread_id = ?",
+            thread_id,
+        )
+        return {Key(thread_id, ns, checkpoint_id): parent for ns, checkpoint_id, parent in found}
+
+    def exists(self, key: Key) -> bool:
+        return bool(self.sql(f"SELECT 1 FROM {{checkpoints}} WHERE {AT_KEY}", *key))
+
+    def writes(self, key: Key, channels: Sequence[str] | None = None) -> list[Write]:
+        select = f"SELECT {{task_path}}, task_id, idx, channel, type, {{value}} FROM {{writes}} WHERE {AT_KEY}"
+        if channels is None:
+            found = self.sql(select, *key)
+        else:
+            found = self.sql(f"{select} AND channel IN ({{texts}})", *key, json_list(channels))
+        return sorted(to_write(*columns) for columns in found)
+
+    def written(self, thread_id: str) -> list[Key]:
+        found = self.sql("SELECT DISTINCT checkpoint_ns, checkpoint_id FROM {writes} WHERE thread_id = ?", thread_id)
+        return [Key(thread_id, *columns) for columns in found]
+
+    def put_writes(self, key: Key, writes: Sequence[Write], overwrite: bool) -> int:
+        return self.sql_many(
+            f"INSERT INTO {{writes}} ({WRITE_KEY}, task_path, channel, type, {{value}}) "
+            f"VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) {on_write_conflict(overwrite)}",
+            [(*key, w.task_id, w.idx, w.task_path, w.channel, *w.blob) for w in writes],
+        )
+
+    def set_parent(self, key: Key, parent_id: str | None) -> None:
+        self.sql(f"UPDATE {{checkpoints}} SET parent_checkpoint_id = ? WHERE {AT_KEY}", parent_id, *key)
+
+    def delete(self, thread_id: str, keys: Sequence[Key]) -> None:
+        self.sql_many(f"DELETE FROM {{checkpoints}} WHERE {AT_KEY}", keys)
+        self.sql_many(f"DELETE FROM {{writes}} WHERE {AT_KEY}", keys)
+
+    def delete_tasks(self, key: Key, task_ids: Collection[str]) -> None:
+        self.sql_many(f"DELETE FROM {{writes}} WHERE {AT_KEY} AND task_id = ?", [(*key, t) for t in task_ids])
+
+    def delete_thread(self, thread_id: str) -> None:
+        for table in self.tables():
+            self.sql(f"DELETE FROM {table} WHERE thread_id = ?", thread_id)
+
+    def copy_thread(self, source: str, target: str) -> None:
+        for table, columns in self.tables().items():
+            self.sql(
+                f"INSERT INTO {table} (thread_id, {columns}) SELECT ?, {columns} FROM {table} WHERE thread_id = ?",
+                target,
+                source,
+            )
+
+    def thread_ids(self, after: str | None, limit: int) -> list[str]:
+        # One index probe for each thread, where DISTINCT would read an entry for each checkpoint.
+        found = self.sql(
+            f"""WITH RECURSIVE found(id, n) AS (
+                SELECT min(thread_id), 1 FROM {{checkpoints}} WHERE thread_id {">=" if after is None else ">"} ?
+                UNION ALL
+                SELECT (SELECT min(thread_id) FROM {{checkpoints}} WHERE thread_id > id), n + 1
+                FROM found WHERE id IS NOT NULL AND n < ?
+            ) SELECT id FROM found WHERE id IS NOT NULL ORDER BY n""",
+            after or "",
+            limit,
+        )
+        return [thread_id for (thread_id,) in found]
+
+    def stray_thread_ids(self) -> list[str]:
+        everything = " UNION ".join(f"SELECT thread_id FROM {table}" for table in self.tables())
+        return [t for (t,) in self.sql(f"{everything} EXCEPT SELECT thread_id FROM {{checkpoints}} ORDER BY 1")]
+
+    def piece_refs(self, thread_id: str) -> set[Ref]:
+        if "{pieces}" not in self.tables():
+            return set()
+        return set(self.sql("SELECT chain, seq FROM {pieces} WHERE thread_id = ?", thread_id))
+
+    def put_pieces(self, thread_id: str, pieces: Sequence[Piece]) -> None:
+        self.sql_many(
+            "INSERT INTO {pieces} (thread_id, chain, seq, type, blob) VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+            [(thread_id, piece.chain, piece.seq, *piece.blob) for piece in pieces],
+        )
+
+    def delete_pieces(self, thread_id: str, refs: Iterable[Ref]) -> None:
+        if doomed := [(thread_id, *ref) for ref in refs]:
+            self.sql_many("DELETE FROM {pieces} WHERE thread_id = ? AND chain = ? AND seq = ?", doomed)
+
+
+def on_write_conflict(overwrite: bool) -> str:
+    replace = "UPDATE SET channel = excluded.channel, type = excluded.type, {value} = excluded.{value}"
+    return f"ON CONFLICT ({WRITE_KEY}) DO {replace if overwrite else 'NOTHING'}"

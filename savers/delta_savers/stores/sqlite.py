@@ -1,0 +1,153 @@
+"""The SQLite store: set-up, transactions and group commit."""
+
+import os
+import secrets
+import sqlite3
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from langgraph.checkpoint.sqlite import SqliteSaver as OfficialSaver
+
+from delta_cache.process import PerProcess
+from delta_savers.errors import SettingError, StorageError
+from delta_savers.stores.rows import Key, Store, Tx
+from delta_savers.stores.sqlite_connections import Pooled, Shared
+from delta_savers.stores.sqlite_tx import CREATE_PIECES, SqliteTx
+
+T = TypeVar("T")
+
+# Long, because converting or repacking a big thread holds the file's one write lock.
+BUSY_SECONDS = 600.0
+
+Job = tuple[Callable[[Tx], Any], Future[Any]]
+
+
+class SqliteStore(Store):
+    backend = "sqlite"
+    whole_rows = True
+
+    def __init__(self, target: str | os.PathLike[str] | sqlite3.Connection, read_only: bool) -> None:
+        self._read_only = read_only
+        self._waiting: PerProcess[deque[Job]] = PerProcess(deque)
+        self._has_task_path = True
+        self.location = "the given connection" if isinstance(target, sqlite3.Connection) else os.fspath(target)
+        with self._errors():
+            self._connections = self._open(target)
+            with self._connections.write_lock:
+                connection = self._connections.writer()
+                if not read_only:
+                    _set_up(connection)
+                tx = SqliteTx(connection, True)
+                columns = {name for (name,) in tx.sql("SELECT name FROM pragma_table_info('writes')")}
+                file = tx.sql("SELECT file FROM pragma_database_list WHERE name = 'main'")[0][0]
+        if not columns:
+            raise StorageError(f"SQLite database {self.location} has no checkpoint tables")
+        self._has_task_path = "task_path" in columns
+        self.location = file or ":memory:"
+        self.identity = os.path.realpath(file) if file else secrets.token_hex()
+
+    def _open(self, target: str | os.PathLike[str] | sqlite3.Connection) -> Shared | Pooled:
+        if isinstance(target, sqlite3.Connection):
+            return Shared(target, owned=False)
+        if target == ":memory:":
+            return Shared(sqlite3.connect(target, check_same_thread=False, isolation_level=None), owned=True)
+        if not self.location or "://" in self.location:
+            raise SettingError("SqliteSaver takes a file's path or a connection. For a URL, use open_saver.")
+        path = Path(target).expanduser().absolute()
+        if self._read_only and not path.exists():
+            raise StorageError(f"SQLite database {path} does not exist")
+        if not self._read_only:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        uri = f"{path.as_uri()}?mode={'ro' if self._read_only else 'rwc'}"
+        return Pooled(
+            lambda: sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+        )
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError) as error:
+            raise StorageError(f"SQLite database {self.location}: {error}") from error
+
+    def read(self, work: Callable[[Tx], T]) -> T:
+        with self._errors(), self._connections.reader() as connection:
+            return work(SqliteTx(connection, self._has_task_path))
+
+    def snapshot(self, work: Callable[[Tx], T]) -> T:
+        with self._errors(), self._connections.reader() as connection:
+            connection.execute("SAVEPOINT reading")
+            try:
+                return work(SqliteTx(connection, self._has_task_path))
+            finally:
+                connection.execute("RELEASE reading")
+
+    def write(self, thread_ids: Sequence[str], work: Callable[[Tx], T]) -> T:
+        with self._errors(), self._connections.write_lock:
+            connection = self._connections.writer()
+            # A caller's connection may have a transaction open. The official saver commits it too.
+            if not connection.in_transaction:
+                connection.execute("BEGIN IMMEDIATE")
+            try:
+                result = work(SqliteTx(connection, self._has_task_path))
+                connection.execute("COMMIT")
+            except BaseException:
+                if connection.in_transaction:
+                    connection.execute("ROLLBACK")
+                raise
+            return result
+
+    def _quickly(self, key: Key, work: Callable[[Tx], T]) -> T:
+        """Whoever gets the lock commits every waiting write, so that they share one fsync."""
+        waiting = self._waiting()
+        done: Future[T] = Future()
+        waiting.append((work, done))
+        with self._connections.write_lock:
+            if not done.done():
+                self._commit_together([waiting.popleft() for _ in range(len(waiting))])
+        return done.result()
+
+    def _commit_together(self, jobs: list[Job]) -> None:
+        try:
+            results = self.write((), lambda tx: [work(tx) for work, _ in jobs])
+        except BaseException as error:
+            if isinstance(error, Exception) and len(jobs) > 1:
+                for job in jobs:
+                    self._commit_together([job])
+            else:
+                for _, done in jobs:
+                    done.set_exception(error)
+        else:
+            for (_, done), result in zip(jobs, results, strict=True):
+                done.set_result(result)
+
+    def enable_pieces(self) -> None:
+        self._execute(CREATE_PIECES)
+
+    def shrink(self) -> None:
+        self._execute("VACUUM")
+        self._execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def _execute(self, statement: str) -> None:
+        with self._errors(), self._connections.write_lock:
+            self._connections.writer().execute(statement).fetchall()
+
+    def close(self) -> None:
+        self._connections.close()
+
+
+def _set_up(connection: sqlite3.Connection) -> None:
+    deadline = time.monotonic() + BUSY_SECONDS
+    while True:
+        try:
+            return OfficialSaver(connection).setup()
+        except sqlite3.OperationalError as error:
+            # Switching to WAL does not wait for the busy timeout when another process is doing the same.
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)

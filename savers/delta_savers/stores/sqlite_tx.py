@@ -1,0 +1,179 @@
+"""SQLite's statements, on the official tables."""
+
+import json
+import sqlite3
+from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+from delta_savers.codec.pieces import Piece, Ref, Span
+from delta_savers.codec.wire import Blob
+from delta_savers.mode.marker import COUNTERS, MARKER, STUB
+from delta_savers.stores.rows import Key, Query, Row, Summary, matches
+from delta_savers.stores.sql import PIECES, SqlTx, json_list, to_piece, to_write
+
+CREATE_PIECES = f"""CREATE TABLE IF NOT EXISTS {PIECES} (
+    thread_id TEXT NOT NULL, chain INTEGER NOT NULL, seq INTEGER NOT NULL, type TEXT NOT NULL, blob BLOB NOT NULL,
+    PRIMARY KEY (thread_id, chain, seq))"""
+
+# The official saver lets NaN into metadata, which SQLite's JSON functions refuse.
+_METADATA = "iif(json_valid(CAST(c.metadata AS TEXT)), CAST(c.metadata AS TEXT), NULL)"
+_COUNTERS = f"json_each({_METADATA}, '$.{COUNTERS}')"
+
+# CROSS JOIN keeps `picked` as the outer loop, so that each row is one primary-key lookup.
+_PICKED_ROWS = """
+    SELECT thread_id, checkpoint_ns, checkpoint_id, NULL, parent_checkpoint_id, metadata, NULL, type, checkpoint
+    FROM picked CROSS JOIN checkpoints USING (thread_id, checkpoint_ns, checkpoint_id)
+    UNION ALL
+    SELECT thread_id, checkpoint_ns, checkpoint_id, idx, {task_path}, task_id, channel, type, %s
+    FROM picked CROSS JOIN writes USING (thread_id, checkpoint_ns, checkpoint_id)"""
+_PICKED = "picked(thread_id, checkpoint_ns, checkpoint_id) AS"
+_ROWS = _PICKED_ROWS % "value"
+_ONE = f"WITH {_PICKED} (VALUES (?, ?, ?)) {_ROWS}"
+_LATEST = f"""WITH {_PICKED} (
+    SELECT ?1, ?2, max(checkpoint_id) FROM checkpoints WHERE thread_id = ?1 AND checkpoint_ns = ?2) {_ROWS}"""
+_MANY = f"""WITH {_PICKED} (
+    SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]'), json_extract(value, '$[2]')
+    FROM json_each(?)) {_ROWS}"""
+# The walk for a channel goes on while the counters name it, which they do until its snapshot.
+_CHAIN = f"""WITH RECURSIVE walk(channel, id) AS (
+        SELECT value, ?3 FROM json_each(?4)
+        UNION
+        SELECT walk.channel, c.parent_checkpoint_id FROM walk CROSS JOIN checkpoints c
+        WHERE c.thread_id = ?1 AND c.checkpoint_ns = ?2 AND c.checkpoint_id = walk.id
+        AND (walk.id = ?3 OR EXISTS (SELECT 1 FROM {_COUNTERS} WHERE key = walk.channel))
+    ), {_PICKED} (SELECT DISTINCT ?1, ?2, id FROM walk)
+    {_PICKED_ROWS % "iif(channel IN (SELECT value FROM json_each(?4)), value, NULL)"}"""
+
+
+@lru_cache(256)
+def _filled(statement: str, has_task_path: bool) -> str:
+    return statement.format(
+        checkpoints="checkpoints",
+        writes="writes",
+        pieces=PIECES,
+        value="value",
+        task_path="task_path" if has_task_path else "''",
+        texts="SELECT value FROM json_each(?)",
+    )
+
+
+def _text(stored: bytes | str | None) -> str:
+    return stored.decode(errors="replace") if isinstance(stored, bytes) else stored or "{}"
+
+
+class SqliteTx(SqlTx):
+    def __init__(self, connection: sqlite3.Connection, has_task_path: bool) -> None:
+        self._cursor = connection.cursor()
+        self._cursor.row_factory = None
+        self._has_task_path = has_task_path
+
+    def sql(self, statement: str, *parameters: Any) -> list[Any]:
+        return self._cursor.execute(_filled(statement, self._has_task_path), parameters).fetchall()
+
+    def sql_many(self, statement: str, parameters: Iterable[Sequence[Any]]) -> int:
+        return self._cursor.executemany(_filled(statement, self._has_task_path), parameters).rowcount
+
+    def tables(self) -> dict[str, str]:
+        tables = {
+            "{checkpoints}": "checkpoint_ns, checkpoint_id, parent_checkpoint_id, type, checkpoint, metadata",
+            "{writes}": "checkpoint_ns, checkpoint_id, task_id, task_path, idx, channel, type, value",
+        }
+        if self.sql("SELECT 1 FROM sqlite_master WHERE name = ?", PIECES):
+            tables["{pieces}"] = "chain, seq, type, blob"
+        return tables
+
+    def _rows(self, statement: str, *parameters: Any) -> list[Row]:
+        rows: dict[tuple[str, ...], Row] = {}
+        for columns in self.sql(statement, *parameters):
+            idx, first, second, channel, kind, data = columns[3:]
+            if idx is None:
+                rows[columns[:3]] = Row(Key(*columns[:3]), first, _text(second), Blob(kind, data), {}, [])
+            elif row := rows.get(columns[:3]):
+                row.writes.append(to_write(first, second, idx, channel, kind, data))
+        return list(rows.values())
+
+    def get(self, key: Key) -> Row | None:
+        return next(iter(self._rows(_ONE, *key) if key.id else self._rows(_LATEST, *key[:2])), None)
+
+    def rows(self, keys: Sequence[Key]) -> list[Row]:
+        return self._rows(_MANY, json_list(keys))
+
+    def chain(self, key: Key, channels: Sequence[str]) -> list[Row]:
+        return self._rows(_CHAIN, *key, json_list(channels))
+
+    def keys(self, query: Query, after: Key | None, limit: int) -> list[Key]:
+        where, parameters = self.where(query, after)
+        found = self._cursor.connection.cursor()
+        found.row_factory = None
+        try:
+            found.execute(
+                f"SELECT thread_id, checkpoint_ns, checkpoint_id, {'metadata' if query.filter else 'NULL'} "
+                f"FROM checkpoints WHERE {where} "
+                "ORDER BY checkpoint_id DESC, thread_id DESC, checkpoint_ns DESC LIMIT ?",
+                (*parameters, -1 if query.filter else limit),
+            )
+            wanted = (c for c in found if not query.filter or matches(json.loads(_text(c[3])), query.filter))
+            return [Key(*columns[:3]) for columns in islice(wanted, limit)]
+        finally:
+            found.close()
+
+    def delta_children(self, key: Key, channels: Sequence[str]) -> list[str]:
+        found = self.sql(
+            f"""SELECT checkpoint_id FROM checkpoints c
+            WHERE thread_id = ?1 AND checkpoint_ns = ?2 AND checkpoint_id > ?3 AND parent_checkpoint_id = ?3
+            AND EXISTS (SELECT 1 FROM {_COUNTERS} WHERE key IN (SELECT value FROM json_each(?4)))""",
+            *key,
+            json_list(channels),
+        )
+        return [checkpoint_id for (checkpoint_id,) in found]
+
+    def put_row(self, row: Row, overwrite: bool = False) -> None:
+        self.sql(
+            "INSERT OR REPLACE INTO checkpoints (thread_id, checkpoint_ns, checkpoint_id, parent_checkpoint_id, "
+            "type, checkpoint, metadata) VALUES (?, ?, ?, ?, ?, ?, ?)",
+            *row.key,
+            row.parent_id,
+            *row.body,
+            row.metadata.encode(),
+        )
+
+    def summaries(self, thread_ids: Sequence[str]) -> list[Summary]:
+        pieces = "(SELECT total(length(blob)) FROM {pieces} WHERE thread_id = c.thread_id)"
+        # With one max(), SQLite takes a bare column from the row that has the maximum.
+        found = self.sql(
+            f"""SELECT thread_id, sum(json_extract({_METADATA}, '$.{STUB}') IS NULL),
+                total(length(checkpoint) + length(metadata))
+                + (SELECT total(length(value)) FROM writes WHERE thread_id = c.thread_id)
+                + {pieces if "{pieces}" in self.tables() else 0},
+                total(json_extract({_METADATA}, '$.{MARKER}') IS 'delta' OR EXISTS (SELECT 1 FROM {_COUNTERS})),
+                checkpoint_ns, max(checkpoint_id)
+            FROM checkpoints c WHERE thread_id IN ({{texts}}) GROUP BY thread_id ORDER BY thread_id""",
+            json_list(thread_ids),
+        )
+        return [Summary(t, n, int(size), bool(flagged), Key(t, ns, id_)) for t, n, size, flagged, ns, id_ in found]
+
+    def pieces(self, thread_id: str, spans: Sequence[Span]) -> list[Piece]:
+        try:
+            found = self.sql(
+                """SELECT chain, seq, p.type, blob FROM json_each(?) span CROSS JOIN {pieces} p
+                WHERE thread_id = ? AND chain = json_extract(span.value, '$[0]')
+                AND seq > json_extract(span.value, '$[1]') AND seq <= json_extract(span.value, '$[2]')""",
+                json_list(spans),
+                thread_id,
+            )
+        except sqlite3.OperationalError:
+            if "{pieces}" in self.tables():
+                raise
+            return []
+        return [to_piece(*columns) for columns in found]
+
+    def has_pieces(self, thread_id: str, refs: Collection[Ref]) -> bool:
+        found = self.sql(
+            """SELECT count(*) FROM json_each(?) ref CROSS JOIN {pieces} WHERE thread_id = ?
+            AND chain = json_extract(ref.value, '$[0]') AND seq = json_extract(ref.value, '$[1]')""",
+            json_list(refs),
+            thread_id,
+        )
+        return bool(found[0][0] == len(refs))
