@@ -4,16 +4,15 @@ import argparse
 import statistics
 import tempfile
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from urllib.parse import urlsplit
 
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from rich.console import Console
 from rich.progress import track
 
-from benchmarks import cases, plot
+from benchmarks import cases
 from benchmarks.delay import delayed
-from benchmarks.measure import baseline, measure
+from benchmarks.measure import measure
 from benchmarks.savers import Database
 from tests.support import servers
 
@@ -21,7 +20,6 @@ from tests.support import servers
 class Bench:
     def __init__(self, postgres_url, redis_url, only, stores):
         self.postgres_url, self.redis_url, self.only, self.stores = postgres_url, redis_url, only, stores
-        self.official = cache(lambda case, store: self.run(case, store, False))
 
     @contextmanager
     def empty(self, store, delay):
@@ -36,9 +34,9 @@ class Bench:
                 redis_url = f"redis://127.0.0.1:{stack.enter_context(delayed(redis.hostname, redis.port))}"
             yield Database(store, address, redis_url)
 
-    def run(self, case, store, is_ours):
-        with self.empty(store, case.delay) as database:
-            return measure(case, database, is_ours)
+    def run(self, case, store, sides=(False, True)):
+        with ExitStack() as stack:
+            return measure(case, {is_ours: stack.enter_context(self.empty(store, case.delay)) for is_ours in sides})
 
     def each(self, title, suite):
         wanted = [case for case in suite if not self.only or any(text in case.name for text in self.only)]
@@ -47,7 +45,7 @@ class Bench:
 
     def compare(self, title, suite):
         for case, store in self.each(title, suite):
-            official, ours = self.official(baseline(case), store), self.run(case, store, True)
+            official, ours = self.run(case, store)
             if official.state != ours.state:
                 raise SystemExit(f"{case.name} on {store}: the two savers returned different states")
             yield case, store, official, ours
@@ -78,10 +76,12 @@ class Bench:
                 mode = "delta" if case.frequency else "full"
                 curves |= {f"official, {mode}": official.sizes, f"compact=True, {mode}": ours.sizes}
         if plot_path:
+            from benchmarks import plot
+
             plot.draw(curves, plot_path)
         _heading("Growth, compact", "mode", "store", "MB at 200 turns", "MB at 2,000", "growth", "limit")
         for case, store in self.each("Growth", cases.GROWTH):
-            sizes = self.run(case, store, True).sizes
+            sizes = self.run(case, store, [True])[0].sizes
             growth = sizes[2000] / sizes[200]
             megabytes = (f"{sizes[turns] / 1e6:.2f}" for turns in (200, 2000))
             _row(case.name, store, *megabytes, f"{growth:.1f}x", _verdict(case.target, growth <= case.target))

@@ -1,4 +1,4 @@
-"""One side of one comparison. Each runs in a new process, so neither side inherits the other's garbage."""
+"""One comparison. Each side has a process of its own, so neither collects the other's garbage."""
 
 import asyncio
 import gc
@@ -6,9 +6,9 @@ import multiprocessing
 import resource
 import sqlite3
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import psycopg
 
@@ -48,8 +48,31 @@ class Result:
     stall: float = 0.0
 
 
+class Baton:
+    """Has the two sides measure in turn, a few samples each, so that both meet the same drift in the machine."""
+
+    def __init__(self, pipe, starts):
+        self.pipe, self.starts = pipe, starts
+        self.waited = 0.0
+
+    def before_sample(self, taken):
+        if self.pipe and taken % 5 == 0:
+            start = time.perf_counter()
+            if taken or not self.starts:
+                self.pipe.send(None)
+            self.pipe.recv()
+            self.waited += time.perf_counter() - start
+
+    def finish(self):
+        if self.pipe:
+            self.pipe.send(None)
+            if self.starts:
+                self.pipe.recv()
+
+
 class Side:
-    def __init__(self, case, database, is_ours):
+    def __init__(self, case, database, is_ours, pipe=None):
+        self.baton = Baton(pipe, starts=not is_ours)
         self.case, self.database, self.is_ours = case, database, is_ours
         self.workload = WORKLOADS[case.workload]
         self.result = Result()
@@ -83,6 +106,7 @@ class Side:
         await self.call("invoke", *self.arguments(turn, thread), durability=self.case.durability)
 
     async def timed(self, call):
+        self.baton.before_sample(len(self.result.seconds))
         start = time.perf_counter()
         await call
         self.result.seconds.append(time.perf_counter() - start)
@@ -159,27 +183,31 @@ class Side:
         other = SPAWN.Process(target=_other_worker, args=(self.case, self.database, self.is_ours, there))
         other.start()
         for turn in range(first + self.case.timed):
-            if turn % 2:
+            if turn >= first and turn % 2:
+                self.baton.before_sample(len(self.result.seconds))
                 here.send(turn)
                 self.result.seconds.append(here.recv())
+            elif turn % 2:
+                here.send(turn)
+                here.recv()
             else:
-                await self.timed(self.turn(turn))
+                await (self.timed(self.turn(turn)) if turn >= first else self.turn(turn))
         here.send(None)
         other.join()
-        del self.result.seconds[:first]
 
     async def run(self):
         async def watch_loop():
             while True:
-                start = time.perf_counter()
+                start = time.perf_counter() - self.baton.waited
                 await asyncio.sleep(0.005)
-                self.result.stall = max(self.result.stall, time.perf_counter() - start - 0.005)
+                self.result.stall = max(self.result.stall, time.perf_counter() - self.baton.waited - start - 0.005)
 
         async with self.opened():
             if self.case.crowd:
                 _crowd(self.database, self.case.crowd)
             watcher = asyncio.create_task(watch_loop()) if self.case.use_async else None
             await getattr(self, self.case.measure)()
+            self.baton.finish()
             if watcher:
                 watcher.cancel()
             self.result.state = fingerprint((await self.call("get_state", config(0))).values)
@@ -213,15 +241,23 @@ def _crowd(database, checkpoints):
         connection.commit()
 
 
-def _measure(case, database, is_ours):
-    return asyncio.run(Side(case, database, is_ours).run())
+def _measure(case, database, is_ours, baton, out):
+    out.send(asyncio.run(Side(case, database, is_ours, baton).run()))
 
 
-def measure(case, database, is_ours):
-    with ProcessPoolExecutor(1, SPAWN) as process:
-        return process.submit(_measure, case, database, is_ours).result()
-
-
-def baseline(case):
-    """The case less what only our side has, so that one official result can serve several rows."""
-    return replace(case, name="", target=0, compact=False, cache=None, stores=())
+def measure(case, databases):
+    """The result on each of `databases`, which maps "is this our side?" to an empty one."""
+    batons = SPAWN.Pipe() if case.measure != "sizes" else (None, None)
+    running = []
+    for is_ours, database in databases.items():
+        here, there = SPAWN.Pipe(duplex=False)
+        process = SPAWN.Process(target=_measure, args=(case, database, is_ours, batons[is_ours], there))
+        process.start()
+        there.close()
+        running.append((process, here))
+    for baton in filter(None, batons):
+        baton.close()
+    results = [here.recv() for _, here in running]
+    for process, _ in running:
+        process.join()
+    return results

@@ -9,10 +9,10 @@ from langgraph._internal._constants import NULL_TASK_ID
 from langgraph.checkpoint.serde import jsonplus
 from langgraph.checkpoint.serde.types import _DeltaSnapshot, _Transcript, _TranscriptRef, _TranscriptWrite
 from langgraph.pregel import Pregel
-from langgraph.pregel._checkpoint import _replay, put_writes_accepts_task_path
+from langgraph.pregel._checkpoint import _replay, channels_from_checkpoint, put_writes_accepts_task_path
 from langgraph.pregel._messages import _is_add_messages
 
-__all__ = ["NULL_TASK_ID", "recast_checkpoint_ns"]
+__all__ = ["NULL_TASK_ID", "channels_from_checkpoint", "recast_checkpoint_ns"]
 
 DeltaSnapshot = _DeltaSnapshot
 Transcript = _Transcript
@@ -43,3 +43,12 @@ def graph_allowlist(graph: Pregel[Any, Any, Any, Any]) -> set[tuple[str, ...]]:
 def is_exit_task(task_id: str, step: int) -> bool:
     """Whether `durability="exit"` made this id up, for a write that it hung on a checkpoint at `step`."""
     return re.match(f"ffffffff-|{step + 1:08d}-", task_id) is not None
+
+
+def keep_index_between_steps(reducer: Any, indexed: Callable[[Any, Any, Any], tuple[Any, Any]]) -> None:
+    """Have a `DeltaChannel` call `indexed` in place of `reducer`, and hand it back its last list and index."""
+
+    def call(state: Any, writes: Any, kept: Any) -> tuple[Any, Any, set[int]]:
+        return *indexed(state, writes, kept and kept[:2]), set()
+
+    reducer._langgraph_indexed_delta_reducer = call

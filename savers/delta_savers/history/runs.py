@@ -34,7 +34,7 @@ def digests(writes: Iterable[Write]) -> Digests:
 
 def is_graph_run(config: RunnableConfig) -> bool:
     """Whether LangGraph built this config for a run or an update, as against a direct call to the saver."""
-    return "recursion_limit" in config and isinstance(config.get("metadata"), dict)
+    return "recursion_limit" in config and config.get("metadata") is not None
 
 
 @dataclass(slots=True)
@@ -66,7 +66,7 @@ class Run:
 
 
 class Runs:
-    """Every call of one run carries the same `metadata` dict in its config, and no other run's does."""
+    """Every call of one run carries the same `metadata` object in its config, and no other run's does."""
 
     def __init__(self) -> None:
         self._runs: PerProcess[LRUCache[int, Run]] = PerProcess(partial(LRUCache, MAX_RUNS))
@@ -81,5 +81,5 @@ class Runs:
         if not is_graph_run(config):
             return None
         with self._lock():
-            # Holding the dict keeps its id from going to another.
+            # Holding the object keeps its id from going to another.
             return self._runs().setdefault(id(config["metadata"]), Run(config["metadata"]))

@@ -222,14 +222,16 @@ class Lifecycle(BaseCheckpointSaver[Any]):
 
     convert, aconvert = sync(_convert), awaitable(_convert)
 
-    def _repack(self, thread_id: str, compact: bool = True) -> Plan[int]:
+    def _repack(self, thread_id: str, compact: bool = True, *, dry_run: bool = False) -> Plan[int]:
         """Rewrite a thread in the compact or the official format. Returns how many checkpoints it has."""
-        core = self._ours("repack")
+        core, thread_id = self._ours("repack"), checked_text("thread_id", thread_id)
+        if dry_run:
+            return (yield from self._apply(core, thread_id, lambda reader: len(rewrite.oldest_first(reader)), True))
         core.database.require_writable()
         if check_flag("compact", compact):
             yield from core.do(core.database.store.enable_pieces)
         work = partial(rewrite.repack, whole=core.database.store.whole_rows, compact=compact)
-        return (yield from self._apply(core, checked_text("thread_id", thread_id), work))
+        return (yield from self._apply(core, thread_id, work))
 
     repack, arepack = sync(_repack), awaitable(_repack)
 

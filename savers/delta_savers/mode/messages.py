@@ -1,7 +1,9 @@
 """`add_messages` for a `DeltaChannel`, which hands its reducer a batch of writes."""
 
+import itertools
 import uuid
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 from langchain_core.messages import (
@@ -14,10 +16,14 @@ from langchain_core.messages import (
 from langgraph.channels.delta import DeltaChannel
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
+from delta_savers._upstream import keep_index_between_steps
 from delta_savers.mode.freeze import frequency_or_default
 
 # Stored threads hold messages that get their ids from this, on every read.
 _ID_NAMESPACE = uuid.UUID("7c1f0f0e-5b0a-4a55-9d53-0d6f1a3e8b21")
+
+Places = dict[str | None, int]
+Indexed = tuple[list[BaseMessage], Places]
 
 
 def delta_messages(snapshot_frequency: int | None = None) -> DeltaChannel[Any]:
@@ -27,7 +33,11 @@ def delta_messages(snapshot_frequency: int | None = None) -> DeltaChannel[Any]:
 
 def reduce_messages(state: Any, writes: Sequence[Any]) -> list[BaseMessage]:
     """What `add_messages` gives for each write in turn, in one pass."""
-    conversation = _Conversation(_messages([] if state is None else state))
+    return _reduce(state, writes, None)[0]
+
+
+def _reduce(state: Any, writes: Sequence[Any], indexed: Indexed | None) -> tuple[list[BaseMessage], Places | None]:
+    conversation = _Conversation(*indexed) if indexed else _Conversation(_messages([] if state is None else state))
     for write in writes:
         if write is None:
             raise ValueError("A write to a messages channel cannot be None")
@@ -37,7 +47,10 @@ def reduce_messages(state: Any, writes: Sequence[Any]) -> list[BaseMessage]:
             conversation = _Conversation(incoming[cuts[-1] + 1 :])
         else:
             conversation.merge(incoming)
-    return conversation.messages()
+    return conversation.result()
+
+
+keep_index_between_steps(reduce_messages, _reduce)
 
 
 def _messages(value: Any) -> list[BaseMessage]:
@@ -50,9 +63,9 @@ def _messages(value: Any) -> list[BaseMessage]:
 class _Conversation:
     """A list of messages in which a removal leaves a hole, so that no place has to be found again."""
 
-    def __init__(self, messages: list[BaseMessage]) -> None:
-        self._slots: list[BaseMessage | None] = list(messages)
-        self._places = {message.id: place for place, message in enumerate(messages)}
+    def __init__(self, messages: list[BaseMessage], places: Places | None = None) -> None:
+        self._slots: list[Any] = list(messages)
+        self._places = places or dict(zip(map(attrgetter("id"), messages), itertools.count()))
         self._shadowed: dict[str | None, list[int]] = {}
         self._holes = 0
         if None in self._places or len(self._places) < len(messages):
@@ -62,8 +75,11 @@ class _Conversation:
                     self._shadowed.setdefault(message.id, []).append(self._places[message.id])
                 self._append(message)
 
-    def messages(self) -> list[BaseMessage]:
-        return [message for message in self._slots if message is not None] if self._holes else self._slots  # type: ignore[return-value]
+    def result(self) -> tuple[list[BaseMessage], Places | None]:
+        """The messages, and their places if those still hold."""
+        if self._holes:
+            return [message for message in self._slots if message is not None], None
+        return self._slots, None if self._shadowed else self._places
 
     def merge(self, incoming: list[BaseMessage]) -> None:
         doomed: set[str | None] = set()

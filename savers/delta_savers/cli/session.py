@@ -1,0 +1,165 @@
+"""What the commands share: finding the database, asking before a change, and exit codes."""
+
+import enum
+import functools
+import importlib
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from typer import Argument, Option
+
+from delta_cache import RedisCache
+from delta_savers import config as config_file
+from delta_savers.cli import output
+from delta_savers.errors import SettingError, StorageError
+from delta_savers.mode.gate import GatedSaver
+from delta_savers.options import scheme_of
+from delta_savers.savers import SqliteSaver, open_saver
+
+
+class Exit(enum.IntEnum):
+    FAILED = 1
+    BAD_ARGUMENTS = 2
+    UNREACHABLE = 3
+    NO_SUCH_THREAD = 4
+    NOT_CONFIRMED = 5
+
+
+def fail(code: Exit, message: object) -> typer.Exit:
+    output.note(f"Error: {message}")
+    return typer.Exit(code)
+
+
+def load(option: str, reference: str) -> Any:
+    """The object at `module:attr`, or what it returns if it is a function."""
+    module, _, attribute = reference.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        found = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
+        return found() if inspect.isfunction(found) else found
+    except Exception as error:
+        raise SettingError(f"{option} takes module:attr, and {reference!r} did not load: {error}") from None
+
+
+@dataclass
+class Session:
+    arguments: Annotated[
+        list[str] | None,
+        Argument(metavar="[DATABASE] [THREAD]...", help="A URL or a SQLite path, unless --config is given."),
+    ] = None
+    config: Annotated[str | None, Option(help="A config.yaml that names the database.")] = None
+    schema: Annotated[str | None, Option(help="The Postgres schema.")] = None
+    cache: Annotated[str | None, Option(help="The workers' Redis URL, so that changes purge it.")] = None
+    cache_prefix: Annotated[str, Option(help="The workers' Redis key prefix.")] = "delta-savers"
+    serde: Annotated[str | None, Option(help="module:attr of the serializer, for an encrypted database.")] = None
+    json: Annotated[bool, Option("--json", help="Print JSON.")] = False
+
+    def __post_init__(self) -> None:
+        self.stack = ExitStack()
+        self.threads = list(self.arguments or ())
+        if not self.config and not self.threads:
+            raise SettingError("Name a database: a URL, a SQLite path, or --config config.yaml")
+        self._database = None if self.config else self.threads.pop(0)
+
+    def open(self, *, writing: bool = False, trusted: bool = False) -> GatedSaver:
+        """Only a `trusted` saver builds the classes that stored data names, which runs their code."""
+        options: dict[str, Any] = {"mode": "delta", "read_only": not writing}
+        if self.serde:
+            options["serde"] = load("--serde", self.serde)
+        elif not trusted:
+            options["serde"] = JsonPlusSerializer(allowed_msgpack_modules=None)
+        if self.cache and writing:
+            options["cache"] = RedisCache(self.cache, key_prefix=self.cache_prefix)
+        elif not (self.config and writing):
+            options["cache"] = None
+        if self._database is None:
+            saver = config_file.load(self.config or "").open(**options)
+        elif scheme_of(self._database):
+            saver = open_saver(self._database, **options, **({"schema": self.schema} if self.schema else {}))
+        elif re.search("password=|:.*@", self._database):
+            raise SettingError("The database is neither a file nor a URL such as postgresql://...")
+        else:
+            saver = SqliteSaver(self._database, **options)
+        return self.stack.enter_context(saver)
+
+    def named(self, saver: GatedSaver, count: int | None = None, every: bool = False) -> list[str]:
+        """The threads on the command line, which must exist; or with `every`, all that there are."""
+        if every and not self.threads:
+            return [info.thread_id for info in saver.threads()]
+        if every or not self.threads or count not in (None, len(self.threads)):
+            raise SettingError(f"Name {count} thread(s)" if count else "Name one or more threads, or use --all")
+        for thread_id in self.threads[: 1 if count else None]:
+            if saver.thread_mode(thread_id) is None:
+                raise fail(Exit.NO_SUCH_THREAD, f"There is no thread {thread_id}")
+        return self.threads
+
+    def no_threads(self) -> None:
+        if self.threads:
+            raise SettingError("This command takes the database and no thread")
+
+    def report(self, rows: Sequence[Mapping[str, Any]], summary: str) -> None:
+        if self.json:
+            output.as_json(rows)
+        else:
+            output.table(rows)
+            output.note(summary)
+
+
+@dataclass
+class Change(Session):
+    dry_run: Annotated[bool, Option("--dry-run", help="Show what would change, and change nothing.")] = False
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask.")] = False
+
+    def confirmed(self, saver: GatedSaver, question: str, trusted: bool = False) -> GatedSaver:
+        """The saver to work with: the read-only one for a dry run, else a writing one, once the user agrees."""
+        if self.dry_run:
+            return saver
+        try:
+            if not self.yes:
+                typer.confirm(output.literal(f"{question} in {saver.status()['location']}?"), abort=True, err=True)
+        except typer.Abort:
+            raise fail(
+                Exit.NOT_CONFIRMED, "Not confirmed, so nothing changed. Use --yes to skip the question."
+            ) from None
+        return self.open(writing=True, trusted=trusted)
+
+    def finish(self, saver: GatedSaver, rows: Sequence[Mapping[str, Any]], summary: str) -> None:
+        self.report(rows, f"Dry run, nothing changed: {summary}" if self.dry_run else summary)
+        if saver.stats()["errors"]:
+            raise fail(Exit.UNREACHABLE, "The database was changed, but Redis could not be purged")
+        if any(row.get("error") for row in rows):
+            raise fail(Exit.FAILED, "Some threads were left as they were")
+
+
+def with_session(command: Callable[..., None]) -> Callable[..., None]:
+    """Spread the command's first parameter into the shared options, and turn each error into one line."""
+    first, *own = inspect.signature(command).parameters.values()
+    shared = inspect.signature(first.annotation).parameters
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        try:
+            session = first.annotation(**{name: values.pop(name) for name in shared})
+            with session.stack:
+                command(session, **values)
+        except (typer.Exit, BrokenPipeError):
+            raise
+        except StorageError as error:
+            raise fail(Exit.UNREACHABLE, error) from None
+        except Exception as error:
+            bad = isinstance(error, ValueError | ImportError)
+            raise fail(Exit.BAD_ARGUMENTS if bad else Exit.FAILED, error) from None
+
+    parameters = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for p in (*own, *shared.values())]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
