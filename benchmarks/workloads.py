@@ -106,7 +106,7 @@ def _messages_channel(frequency):
 
 def chat(frequency, size=2048, blocks=False):
     """The chat loop as a plain graph. With a `frequency`, it uses LangGraph's own delta reducer."""
-    state = TypedDict("State", {"messages": Annotated[list[AnyMessage], _messages_channel(frequency)]})  # noqa: UP013
+    state = TypedDict("State", {"messages": Annotated[list[AnyMessage], _messages_channel(frequency)]})
 
     def tools(state):
         call = state["messages"][-1].tool_calls[0]

@@ -279,6 +279,8 @@ def test_delta_answers_equal_full_answers(db, cache, request):
     tally = Counter()
     examples = int(os.environ.get("EXAMPLES", 60 if LONG else 3))
     seeded = seed(f"{request.node.name}{os.environ.get('SEED', '')}")(lambda: Machine(db, cache, tally))
-    run_state_machine_as_test(seeded, settings=settings(max_examples=examples, phases=[Phase.generate], stateful_step_count=12))
+    run_state_machine_as_test(
+        seeded, settings=settings(max_examples=examples, phases=[Phase.generate], stateful_step_count=12)
+    )
     print(dict(tally))
     assert tally["steps"]

@@ -40,6 +40,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def wait_until(condition, what, seconds=60):
     deadline = time.monotonic() + seconds
     while True:
@@ -129,8 +134,7 @@ class Redis(Server):
         return [binary("redis-server"), "--bind", "127.0.0.1", "--port", str(self.port), "--save", "", *self.options]
 
     def answers(self):
-        with socket.create_connection(("127.0.0.1", self.port)):
-            return self.client.ping()
+        return listens(self.port) and self.client.ping()
 
 
 @contextmanager

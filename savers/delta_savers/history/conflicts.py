@@ -12,7 +12,7 @@ from delta_savers.history.runs import Superstep, digests
 from delta_savers.mode.marker import counted
 from delta_savers.stores.layout import Record
 from delta_savers.stores.reader import Reader
-from delta_savers.stores.rows import Key, Rivals, Write
+from delta_savers.stores.rows import Key, Write
 
 
 def conflict(key: Key, found: str) -> ThreadConflictError:
@@ -38,13 +38,13 @@ def _sealed(reader: Reader, key: Key, channels: Sequence[str], but: str | None =
 
 
 def admit_writes(
-    reader: Reader, key: Key, writes: Sequence[Write], step: Superstep | None, rivals: Rivals
+    reader: Reader, key: Key, writes: Sequence[Write], step: Superstep | None, unclaimed: Sequence[str]
 ) -> Sequence[Write]:
     """The writes that may be stored at `key`."""
     task_id = writes[0].task_id
     channels = sorted({write.channel for write in writes if write.idx >= 0})
     sealed = _sealed(reader, key, channels)
-    stored = digests(reader.plain_writes(key, reader.tx.writes(key, [*sealed, *rivals.channels])))
+    stored = digests(reader.plain_writes(key, reader.tx.writes(key, [*sealed, *unclaimed])))
     wanted = step.written if step else digests(writes)
     changed = [ch for ch in sorted(sealed) if wanted[ch, task_id] != stored.get((ch, task_id))]
     for channel in changed:
@@ -57,7 +57,7 @@ def admit_writes(
     if changed:
         return [write for write in writes if write.idx < 0]
     for channel, other_task in stored:
-        if channel in rivals.channels and channel not in sealed and other_task not in rivals.ours:
+        if step and channel in unclaimed and channel not in sealed and other_task not in step.tasks():
             raise _overlap(key, channel)
     return writes
 

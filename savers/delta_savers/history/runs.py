@@ -43,6 +43,10 @@ class Superstep:
     written: Digests = field(default_factory=dict)
     unstored: dict[str, Sequence[Write]] = field(default_factory=dict)
     """By task, writes of which the store may have kept some or none, because their places were taken."""
+    claimed: set[str] = field(default_factory=set)
+
+    def tasks(self) -> list[str]:
+        return sorted({task_id for _, task_id in self.expected()})
 
     def wrote(self, writes: Sequence[Write]) -> None:
         for name, made in digests(writes).items():

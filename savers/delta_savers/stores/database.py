@@ -109,23 +109,27 @@ class Database:
         step, rivals = run.at(key) if run else None, Rivals()
         if run and step:
             step.wrote(writes)
-            if channels := sorted(run.delta_channels.intersection(write.channel for write in writes)):
-                rivals = Rivals(channels, sorted({task_id for _, task_id in step.expected(channels)}))
+            # The first run to store a write has the step, so that of two in a race, one wins.
+            if channels := sorted(run.delta_channels.intersection(w.channel for w in writes) - step.claimed):
+                rivals = Rivals(channels, step.tasks())
 
         def encode(pack: Pack) -> list[Write]:
             return [w._replace(blob=layout.store_value(w.blob, self.codec, pack)) for w in writes]
 
         def commit(stored: list[Write], batch: Batch) -> int:
             def carefully(reader: Reader) -> int:
-                admitted = {w.idx for w in conflicts.admit_writes(reader, key, writes, step, rivals)}
+                admitted = {w.idx for w in conflicts.admit_writes(reader, key, writes, step, rivals.channels)}
                 _put_batch(reader, batch)
                 return reader.tx.put_writes(key, [w for w in stored if w.idx in admitted], overwrite)
 
             count = self.store.try_writes(key, stored, overwrite, rivals, batch)
             return self.write(key.thread_id, carefully) if count is None else count
 
-        if self._packed(key.thread_id, encode, commit) < len(writes) and step:
-            step.unstored[writes[0].task_id] = writes
+        count = self._packed(key.thread_id, encode, commit)
+        if step:
+            step.claimed.update(rivals.channels)
+            if count < len(writes):
+                step.unstored[writes[0].task_id] = writes
 
     def put(self, record: Record, moved: Sequence[str], continues: bool, run: Run | None) -> dict[str, Step]:
         """Store a checkpoint. Returns its step for each delta channel.

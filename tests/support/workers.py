@@ -1,0 +1,88 @@
+"""What tests run in other processes.
+
+They come from a fork server that has imported LangGraph already, so starting one takes milliseconds.
+"""
+
+import multiprocessing
+import resource
+import signal
+
+from benchmarks.workloads import WORKLOADS, fingerprint
+from delta_savers import StorageError
+from tests.support.databases import Database
+from tests.support.graphs import echo, line, long_text, read, talk, thread
+
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload([__name__])
+
+
+def start(function, database, *args):
+    """Runs `function(a worker's view of the database, a pipe, *args)`. Returns the process and the pipe's end."""
+    here, there = PROCESSES.Pipe()
+    process = PROCESSES.Process(
+        target=_run, args=(function, (database.kind, database.address, database.compact), there, args)
+    )
+    process.start()
+    there.close()
+    return process, here
+
+
+def _run(function, database, pipe, args):
+    function(Database(*database), pipe, *args)
+
+
+def received(pipe):
+    """Everything sent until the process ended."""
+    items = []
+    try:
+        while True:
+            items.append(pipe.recv())
+    except EOFError:
+        return items
+
+
+def write_until_killed(database, pipe, name, mode):
+    saver = database.open(mode, snapshot_frequency=5)
+    put = saver.put
+
+    def acknowledged(*args):
+        pipe.send((config := put(*args))["configurable"]["checkpoint_id"])
+        return config
+
+    saver.put = acknowledged
+    talk(saver.attach(line(echo)), 10_000, name, words=long_text)
+
+
+def operate_until_killed(database, pipe, operation):
+    saver = database.open()
+    pipe.send("ready")
+    {
+        "convert": lambda: saver.convert("victim", line(echo)),
+        "prune": lambda: saver.prune(["victim"], keep_last=2),
+        "repack": lambda: saver.repack("victim", not database.compact),
+        "delete": lambda: saver.delete_thread("victim"),
+        "copy": lambda: (saver.delete_thread("victim"), saver.copy_thread("t", "victim")),
+    }[operation]()
+
+
+def converse(database, pipe, name, turns):
+    pipe.recv()
+    app = database.open().attach(line(echo))
+    pipe.send(talk(app, turns, name, words=long_text) == read(app, name))
+
+
+def fill_the_disk(database, pipe):
+    app = database.open().attach(line(echo))
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (600_000, 600_000))
+    try:
+        for turn in range(1000):
+            pipe.send(talk(app, 1, start=turn, words=long_text))
+    except StorageError as error:
+        pipe.send(str(error))
+
+
+def resume_agent(database, pipe, workload, cache, turn):
+    app = database.open(cache=cache).attach(WORKLOADS[workload].build(None))
+    pipe.send(fingerprint(app.get_state(thread()).values))
+    pipe.send(fingerprint(app.invoke(WORKLOADS[workload].input(turn), thread())))

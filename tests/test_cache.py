@@ -1,0 +1,260 @@
+"""The cache is invisible."""
+
+import signal
+import time
+from contextlib import closing
+
+import pytest
+import redis
+import redis.asyncio
+from langchain_core.messages import AIMessage
+from langgraph.checkpoint.memory import InMemorySaver as OfficialMemory
+from langgraph.types import Command
+
+from delta_cache import COUNTERS, bounded, process
+from delta_cache import redis as redis_backend
+from delta_savers import CachedHistorySaver, GatedSaver, InMemorySaver, MemoryCache, RedisCache
+from tests.support import servers
+from tests.support.graphs import ask, delta_state, echo, history, line, long_text, read, say, talk, thread
+
+
+@pytest.fixture(params=["memory", "redis"])
+def backend(request):
+    return MemoryCache() if request.param == "memory" else request.getfixturevalue("redis_cache")
+
+
+def keys(cache):
+    return cache._client.keys(f"{cache.key_prefix}*")
+
+
+def test_writes_fill_the_cache_so_no_turn_walks_the_store(db, backend, via):
+    saver = db.open(cache=backend, snapshot_frequency=7)
+    app = via(saver.attach(line(echo)))
+    assert talk(app, 12) == read(app)
+    stats = saver.stats()
+    assert (stats["full_walks"], stats["misses"], stats["errors"]) == (0, 0, 0)
+    assert stats["hits"] == stats["compose_hits"] == 11
+
+
+def test_a_cold_read_fills_it_and_workers_share_redis(db, redis_cache):
+    said = talk(db.open(cache=None).attach(line(echo)), 3)
+    assert [read(db.open(cache=redis_cache).attach(line(echo))) for _ in range(3)] == [said] * 3
+    assert (redis_cache.stats()["full_walks"], redis_cache.stats()["hits"]) == (1, 2)
+
+
+def test_a_long_history_is_folded_and_still_right(backend):
+    saver = InMemorySaver(mode="delta", snapshot_frequency=10_000, cache=backend)
+    app = saver.attach(line(echo))
+    assert talk(app, 140) == read(app)
+    assert saver.stats()["full_walks"] == 0
+
+
+@pytest.mark.parametrize("options", [{"cache": None, "mode": "delta"}, {"mode": "full"}])
+def test_stats_are_zero_when_the_cache_is_off_or_the_mode_is_full(options):
+    saver = InMemorySaver(**options)
+    talk(saver.attach(line(echo)), 3)
+    assert saver.stats() == dict.fromkeys(COUNTERS, 0)
+
+
+def test_a_hundred_threads_fit_the_defaults_with_one_snapshot_each():
+    saver = InMemorySaver(mode="delta", snapshot_frequency=7)
+    app = saver.attach(line(echo))
+    for turn in range(6):
+        for number in range(100):
+            talk(app, 1, str(number), turn, long_text)
+    stats = saver.stats()
+    assert (stats["entries"], stats["evictions"], stats["full_walks"]) == (100, 0, 0)
+    assert stats["bytes"] < 100 * 1.5 * 12 * len(long_text(0))
+
+
+@pytest.mark.parametrize("limit", [{"max_entries": 2}, {"max_bytes": 30_000}, {"max_bytes": 10}])
+def test_the_memory_cache_keeps_to_its_bounds(limit):
+    saver = InMemorySaver(mode="delta", cache=MemoryCache(**limit))
+    app = saver.attach(line(echo))
+    for name in "abcde":
+        assert talk(app, 3, name, words=long_text) == read(app, name)
+    stats = saver.stats()
+    assert stats["evictions"] and stats["entries"] <= 2 and stats["bytes"] <= limit.get("max_bytes", 10**6)
+
+
+def test_editing_a_message_in_place_never_changes_a_saved_checkpoint(db, cache):
+    def vandal(state):
+        for message in state["messages"][:-1]:
+            message.content = "scribbled"
+            message.additional_kwargs["scribbled"] = True
+            for call in getattr(message, "tool_calls", ()):
+                call["args"]["nested"].append(1)
+        return {"messages": [AIMessage("ok", tool_calls=[{"name": "f", "args": {"nested": []}, "id": "1"}])]}
+
+    app, cold = db.open(cache=cache).attach(line(vandal)), db.open(cache=None).attach(line(vandal))
+    saved = {}
+    for turn in range(14):
+        vandal(app.invoke(say(str(turn)), thread(), durability="sync"))
+        head = app.get_state(thread())
+        saved[head.config["configurable"]["checkpoint_id"]] = repr(head.values)
+        vandal(head.values)
+    for reader in (app, cold):
+        states = history(reader)
+        assert {checkpoint_id: repr(states[checkpoint_id]) for checkpoint_id in saved} == saved
+
+
+@pytest.mark.parametrize("mode", ["full", "delta"])
+def test_deleting_a_thread_purges_exactly_that_thread(new_database, backend, mode):
+    sqlite, names = new_database("sqlite"), ["a", "a:b", "*", "x[1]", "x1", "{a}", "a b\n"]
+    app = sqlite.open(cache=backend).attach(line(echo))
+    for name in names:
+        talk(app, 2, name)
+    while names:
+        sqlite.open(mode, cache=backend).delete_thread(names.pop(0))
+        assert (len(keys(backend)) if backend.name == "redis" else backend.stats()["entries"]) == len(names)
+        assert all(len(read(app, name)) == 4 for name in names)
+    assert backend.stats()["full_walks"] == 0
+
+
+def test_a_read_in_flight_cannot_refill_the_cache_after_a_delete(db, backend, monkeypatch):
+    talk(db.open(cache=None).attach(line(echo)), 2)
+    reader, deleter = db.open(cache=backend), db.open(cache=backend)
+    walk = reader.base.database.traces
+    monkeypatch.setattr(reader.base.database, "traces", lambda *args: (walk(*args), deleter.delete_thread("t"))[0])
+    assert len(read(reader.attach(line(echo)))) == 4
+    assert (keys(backend) if backend.name == "redis" else backend.stats()["bytes"]) in ([], 0)
+
+
+def test_an_idle_worker_lets_go_of_a_thread_by_itself(monkeypatch):
+    monkeypatch.setattr(bounded, "MAX_AGE_SECONDS", 1.0)
+    monkeypatch.setattr(process, "SWEEP_SECONDS", 0.05)
+    saver = InMemorySaver(mode="delta", cache=(cache := MemoryCache()))
+    talk(saver.attach(line(echo)), 1)
+    # Any public call would expire the entries itself.
+    held = [
+        vars(each._entries)["_Cache__data"] for each in (cache._entries(), saver.base.database.codec.memos._memos())
+    ]
+    assert servers.wait_until(lambda: not any(held), "the entries to go")
+
+
+def test_redis_keys_have_the_prefix_and_a_ttl_and_show_nothing(new_database, redis_url, redis_cache, encrypted):
+    for database in (new_database("sqlite"), new_database("sqlite"), new_database("postgres")):
+        app = database.open(cache=redis_cache, serde=encrypted).attach(line(echo))
+        assert talk(app, 2, "private-id", words=lambda _, db=database: f"secret {db.address}") == read(
+            app, "private-id"
+        )
+    client = redis_cache._client
+    assert len(keys(redis_cache)) == 3 and redis_cache.stats()["full_walks"] == 0
+    for key in keys(redis_cache):
+        assert 0 < client.ttl(key) <= 86400
+        assert not any(word in repr((key, client.hgetall(key))) for word in ("private-id", "secret"))
+    with closing(RedisCache(redis_url, ttl_seconds=0, key_prefix=f"forever{redis_cache.key_prefix}")) as forever:
+        talk(InMemorySaver(mode="delta", cache=forever).attach(line(echo)), 1)
+        assert [client.ttl(key) for key in keys(forever)] == [-1]
+        client.delete(*keys(forever))
+
+
+def test_a_client_that_cannot_work_is_refused(redis_url):
+    with pytest.raises(ValueError, match="synchronous"):
+        RedisCache(redis.asyncio.Redis.from_url(redis_url))
+    with pytest.raises(ValueError, match="decode_responses"):
+        RedisCache(redis.Redis.from_url(redis_url, decode_responses=True))
+
+
+def _swap(client):
+    first, second = client.keys()
+    client.rename(first, "spare")
+    client.rename(second, first)
+    client.rename("spare", second)
+
+
+def _overwrite(garble):
+    def fault(server):
+        for key in server.client.scan_iter():
+            for name, value in server.client.hgetall(key).items():
+                server.client.hset(key, name, garble(value))
+
+    return fault
+
+
+def _copy_records(server):
+    """Give each record the bytes of a valid one from elsewhere."""
+    donor = max((v for key in server.client.scan_iter() for v in server.client.hvals(key)), key=len)
+    _overwrite(lambda value: donor if len(value) > 60 else value)(server)
+
+
+FAULTS = {
+    "stopped": (lambda s: s.stop(), lambda s: s.start()),
+    "frozen": (lambda s: s.process.send_signal(signal.SIGSTOP), lambda s: s.process.send_signal(signal.SIGCONT)),
+    "full": (lambda s: s.client.config_set("maxmemory", 1), lambda s: s.client.config_set("maxmemory", 0)),
+    "flushed": (lambda s: s.client.flushall(), None),
+    "garbage": (_overwrite(lambda value: b"\xff\x00garbage"), None),
+    "one bit": (_overwrite(lambda value: value.replace(b"re:", b"rd:")), None),
+    "wrong type": (lambda s: [s.client.set(key, "text") for key in s.client.scan_iter()], None),
+    "another thread's entry": (lambda s: _swap(s.client), None),
+    "another record": (_copy_records, None),
+}
+
+
+@pytest.mark.parametrize("own_client", [False, True], ids=["url", "client"])
+@pytest.mark.parametrize(("fault", "repair"), FAULTS.values(), ids=FAULTS)
+def test_a_redis_fault_in_the_middle_of_a_run_changes_no_answer(fault, repair, own_client, monkeypatch):
+    monkeypatch.setattr(redis_backend, "PAUSE_SECONDS", 0.3)
+
+    def node(state):
+        if state["messages"][-1].content == "2":
+            fault(server)
+        return echo(state)
+
+    with servers.Redis() as server:
+        cache = RedisCache(redis.Redis.from_url(server.url, socket_timeout=None) if own_client else server.url)
+        app = InMemorySaver(mode="delta", snapshot_frequency=50, cache=cache).attach(line(node))
+        talk(app, 2, "other", words=long_text)
+        said = talk(app, 6, durability="sync")
+        assert read(app) == said and cache.stats()["misses"]
+        if repair:
+            repair(server)
+        hits = cache.stats()["hits"]
+        servers.wait_until(lambda: read(app) == said and cache.stats()["hits"] > hits, "caching to resume")
+
+
+def test_a_hung_redis_is_not_waited_for_on_every_call_and_gets_the_purge_it_missed(monkeypatch):
+    monkeypatch.setattr(redis_backend, "PAUSE_SECONDS", 600)
+    with servers.Redis() as server:
+        saver = InMemorySaver(mode="delta", cache=(cache := RedisCache(server.url)))
+        talk(app := saver.attach(line(echo)), 2)
+        server.process.send_signal(signal.SIGSTOP)
+        assert talk(app, 5, start=2) == read(app)
+        saver.delete_thread("t")
+        assert saver.stats()["errors"] == 1
+        server.process.send_signal(signal.SIGCONT)
+        assert server.client.keys()
+        cache._paused_until = time.monotonic()
+        servers.wait_until(lambda: not server.client.keys(), "the purge")
+
+
+def test_redis_cluster(via):
+    with servers.redis_cluster() as nodes:
+        saver = InMemorySaver(mode="delta", cache=RedisCache(redis.RedisCluster.from_url(nodes[0].url)))
+        app = via(saver.attach(line(echo)))
+        for name in map(str, range(40)):
+            assert talk(app, 2, name) == read(app, name)
+        assert (saver.stats()["hits"], saver.stats()["errors"]) == (80, 0)
+        assert all(node.client.dbsize() for node in nodes)
+        saver.prune(list(map(str, range(40))), strategy="delete")
+        assert not any(node.client.dbsize() for node in nodes)
+
+
+def test_around_another_saver_warm_equals_cold_even_when_its_history_changes(backend, via):
+    official, graph = OfficialMemory(), line(ask, state=delta_state(7))
+    warm, cold = (
+        via(graph.copy({"checkpointer": CachedHistorySaver(official, backend)})),
+        graph.copy({"checkpointer": official}),
+    )
+    assert talk(warm, 9) == read(warm)
+    assert backend.stats()["compose_hits"] > backend.stats()["full_walks"]
+    warm.invoke(say("ask"), thread())
+    asked = warm.get_state(thread()).config
+    warm.invoke(say("u2"), thread())
+    head = warm.get_state(thread()).config
+    before = read(warm, head)
+    warm.invoke(Command(resume="late"), asked)
+    assert read(warm, head) == read(cold, head) != before
+    assert history(warm) == history(cold)
+    GatedSaver(official, cache=backend).delete_thread("t")
+    assert (keys(backend) if backend.name == "redis" else backend.stats()["bytes"]) in ([], 0)

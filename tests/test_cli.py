@@ -1,0 +1,153 @@
+"""The `delta-savers` command."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from urllib.parse import quote, urlencode
+
+import pytest
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from psycopg.conninfo import conninfo_to_dict
+from typer.testing import CliRunner
+
+from delta_savers.cli.commands import app as cli
+from tests.support.graphs import echo, history, line, long_text, read, say, talk, thread
+
+graph = line(echo)
+serde = EncryptedSerializer.from_pycryptodome_aes(key=b"sixteen byte key")
+GRAPH = ["--graph", f"{__name__}:graph"]
+CHANGES = [
+    ["convert", "t", *GRAPH],
+    ["prune", "t"],
+    ["expire", "--older-than", "0s"],
+    ["delete", "t"],
+    ["repack", "t"],
+    ["vacuum"],
+]
+
+
+def run(command, where, *arguments, code=0, input=None):
+    result = CliRunner().invoke(cli, [command, str(where), *arguments], input=input)
+    assert result.exit_code == code, result.output
+    return json.loads(result.stdout) if "--json" in arguments else result
+
+
+@pytest.fixture
+def url(disk):
+    app = disk.open().attach(graph)
+    for name in ("t", "u"):
+        talk(app, 7, name)
+    if disk.kind == "sqlite":
+        return disk.address
+    return f"postgresql://?{urlencode(conninfo_to_dict(disk.address), quote_via=quote)}"
+
+
+def test_reading(url, disk):
+    before = disk.dump()
+    status = run("status", url, "--json")
+    assert (status["backend"], status["threads"], status["delta_threads"], status["checkpoints"]) == (
+        disk.kind,
+        2,
+        2,
+        42,
+    )
+    (row,) = run("threads", url, "--after", "t", "--json")
+    assert list(row) == ["thread_id", "mode", "checkpoints", "bytes", "last_activity"] and row["thread_id"] == "u"
+    assert run("threads", url).stdout.splitlines()[1].split()[:3] == ["t", "delta", "21"]
+    for more in ([], GRAPH):
+        assert [m["content"] for m in run("show", url, "t", "--json", *more)] == read(disk.open().attach(graph))
+    assert "  re:6" in run("show", url, "t").stdout and "checkpoints" in run("status", url).stdout
+    assert run("verify", url, "--json") == []
+    assert disk.dump() == before
+
+
+def test_changing(url, disk):
+    saver = disk.open()
+    app = saver.attach(graph)
+    said = read(app)
+    run("copy", url, "t", "v")
+    assert run("convert", url, "t", *GRAPH, "--yes", "--json") == [{"thread_id": "t", "converted": 21, "error": None}]
+    assert [row["deleted"] for row in run("prune", url, "--all", "--keep-last", "2", "-y", "--json")] == [19] * 3
+    run("repack", url, "--all", "--no-compact" if disk.compact else "--compact", input="y\n")
+    run("delete", url, "u", "--yes")
+    assert [(info.thread_id, info.mode) for info in saver.threads()] == [("t", "full"), ("v", "delta")]
+    assert [(read(app, name), len(history(app, name))) for name in "tv"] == [(said, 2)] * 2
+    assert run("expire", url, "--older-than", "1h", "--yes", "--json") == []
+    assert len(run("expire", url, "--older-than", "0s", "--yes", "--json")) == 2
+    assert disk.dump() == {}
+
+
+def test_a_dry_run_or_no_answer_changes_nothing(url, disk):
+    before = disk.dump()
+    for command, *arguments in CHANGES:
+        assert "Dry run" in run(command, url, *arguments, "--dry-run").stderr
+        for answer in ("n\n", ""):
+            run(command, url, *arguments, input=answer, code=5)
+    assert disk.dump() == before
+
+
+def test_vacuum_shrinks_a_sqlite_file(new_database):
+    sqlite = new_database("sqlite")
+    with sqlite.open("full") as saver:
+        talk(saver.attach(graph), 15, words=long_text)
+        saver.prune(["t"])
+    before = os.path.getsize(sqlite.address)
+    run("vacuum", sqlite.address, "--yes")
+    assert os.path.getsize(sqlite.address) < before / 5
+
+
+def test_errors_are_one_line_with_a_meaningful_code(url, disk):
+    disk.sql(f"DELETE FROM {disk.writes_table} WHERE thread_id = 'u'")
+    for code, command, *arguments in [
+        (1, "show", "u"),
+        (1, "copy", "t", "u"),
+        (2, "prune"),
+        (2, "expire", "--older-than", "30"),
+        (2, "convert", "t", "--graph", "no.such:graph"),
+        (4, "show", "nobody"),
+        (4, "delete", "t", "nobody", "--yes"),
+    ]:
+        (printed,) = run(command, url, *arguments, code=code).output.splitlines()
+        assert printed.startswith("Error: ")
+    assert {row["kind"] for row in run("verify", url, "--json", code=1)} == {"broken_chain"}
+    assert [bool(row["error"]) for row in run("prune", url, "--all", "--yes", "--json", code=1)] == [False, True]
+
+
+def test_no_command_creates_a_database(tmp_path, new_database):
+    postgres = new_database("postgres")
+    (config := tmp_path / "config.yaml").write_text(
+        f"database: {{backend: postgres, postgres_url: {json.dumps(postgres.address)}}}"
+    )
+    for command, *arguments in [["status"], ["threads"], ["show", "t"], ["verify"], ["copy", "t", "u"], *CHANGES]:
+        assert "does not exist" in run(command, tmp_path / "new" / "a.db", *arguments, code=3).stderr
+        assert "no checkpoint tables" in run(command, f"--config={config}", *arguments, code=3).stderr
+    assert list(tmp_path.iterdir()) == [config]
+    assert postgres.sql("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()") == []
+
+
+def test_stored_text_is_never_markup_or_an_escape(new_database):
+    sqlite, hostile = new_database("sqlite"), "[red]x[/blue] \x1b]0;title\x07\x9b2J\r\u202e"
+    sqlite.open().attach(graph).invoke(say(hostile), thread(hostile))
+    for command, *arguments in [["threads"], ["show", hostile], ["delete", hostile, "--dry-run"]]:
+        printed = run(command, sqlite.address, *arguments).output
+        assert r"[red]x[/blue] \x1b]0;title\x07\x9b2J\r\u202e" in printed
+        assert printed.replace("\n", "").isprintable()
+
+
+def test_an_encrypted_database_and_a_shared_redis(new_database, redis_url, redis_cache):
+    sqlite = new_database("sqlite")
+    talk(sqlite.open(serde=serde, cache=redis_cache).attach(graph), 2)
+    assert "encrypted" in run("show", sqlite.address, "t", code=3).stderr
+    assert len(run("show", sqlite.address, "t", "--serde", f"{__name__}:serde", "--json")) == 4
+    assert redis_cache._client.keys(f"{redis_cache.key_prefix}*")
+    run("delete", sqlite.address, "t", "--yes", "--cache", redis_url, "--cache-prefix", redis_cache.key_prefix)
+    assert not redis_cache._client.keys(f"{redis_cache.key_prefix}*")
+
+
+def test_the_installed_command_has_only_documented_commands():
+    manual = (Path(__file__).parent.parent / "docs" / "operating.md").read_text()
+    listed = subprocess.check_output([Path(sys.executable).with_name("delta-savers"), "--help"], text=True)
+    for name in (command.callback.__name__ for command in cli.registered_commands):
+        assert name in listed and f"| `{name}" in manual

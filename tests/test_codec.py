@@ -1,0 +1,182 @@
+"""The fast serializer gives what the official one gives, for every value."""
+
+import collections
+import dataclasses
+import datetime
+import enum
+import uuid
+
+import ormsgpack
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from langchain_core import messages as m
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from pydantic import BaseModel
+
+from delta_savers._upstream import DeltaSnapshot
+from delta_savers.codec import messages
+from delta_savers.codec.values import Codec, Slot
+from delta_savers.codec.wire import Blob
+
+pytestmark = pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
+
+OFFICIAL = JsonPlusSerializer()
+SLOT = Slot("t", "", "messages")
+
+
+class Colour(enum.StrEnum):
+    RED = "red"
+
+
+class Model(BaseModel):
+    n: int
+
+
+@dataclasses.dataclass
+class Point:
+    x: int
+
+
+class Subclass(m.AIMessage):
+    pass
+
+
+text = st.text(max_size=5)
+scalars = st.none() | st.booleans() | st.integers(-(2**63), 2**63 - 1) | st.floats() | text | st.binary(max_size=3)
+odd = st.sampled_from(
+    [
+        Colour.RED,
+        Model(n=1),
+        Point(1),
+        {1},
+        (1, 2),
+        uuid.UUID(int=1),
+        datetime.datetime(2020, 1, 1),
+        collections.OrderedDict(a=1),
+        "\ud800",
+        m.HumanMessage("inner"),
+    ]
+)
+values = st.recursive(
+    scalars | odd,
+    lambda v: st.lists(v, max_size=3) | st.dictionaries(text | st.integers(0, 3), v, max_size=3),
+    max_leaves=4,
+)
+mappings = st.just({}) | st.dictionaries(text, values, max_size=2)
+calls = st.fixed_dictionaries({"name": text, "args": mappings, "id": st.none() | text})
+details = st.dictionaries(st.sampled_from(["audio", "cache_read", "reasoning", "other"]), st.integers(0, 9))
+usage = st.fixed_dictionaries(
+    dict.fromkeys(["total_tokens", "input_tokens", "output_tokens"], st.integers(0, 9)),
+    optional={"input_token_details": details, "output_token_details": details},
+)
+common = {
+    "content": text | st.lists(text | mappings, max_size=2),
+    "additional_kwargs": mappings,
+    "response_metadata": mappings,
+    "name": st.none() | text,
+    "id": st.none() | text,
+}
+raw_calls = st.just({"tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]})
+built = st.one_of(
+    st.builds(m.HumanMessage, **common),
+    st.builds(m.SystemMessage, **common),
+    st.builds(m.AIMessage, tool_calls=st.lists(calls, max_size=2), usage_metadata=st.none() | usage, **common),
+    st.builds(
+        m.ToolMessage, tool_call_id=text, artifact=values, status=st.sampled_from(["success", "error"]), **common
+    ),
+    st.builds(m.AIMessage, text, additional_kwargs=raw_calls),
+    st.builds(m.HumanMessage, text, surprise=values),
+    st.builds(Subclass, text),
+    st.builds(m.AIMessageChunk, text),
+    st.builds(m.RemoveMessage, text),
+)
+FIELDS = sorted({*m.AIMessage.model_fields, *m.ToolMessage.model_fields, "surprise"})
+edits = st.tuples(st.sampled_from(FIELDS), values | st.lists(calls, max_size=1) | usage | raw_calls)
+
+
+def edited(message, edit):
+    setattr(message, *edit)
+    return message
+
+
+any_message = built | st.builds(edited, built, edits)
+
+
+def exactly(value):
+    """Equal only for values of the same types, in the same order, with the same pydantic bookkeeping."""
+    if isinstance(value, BaseModel):
+        state = value.__getstate__()
+        return type(value), sorted(state.pop("__pydantic_fields_set__")), exactly(state)
+    if isinstance(value, dict):
+        return [(repr(key), exactly(item)) for key, item in value.items()]
+    return (type(value), list(map(exactly, value))) if isinstance(value, list | tuple) else repr(value)
+
+
+def assert_loads_the_same(codec, blob):
+    expected = exactly(OFFICIAL.loads_typed(blob))
+    # The second read makes templates, and the third copies them.
+    assert [exactly(codec.load(Blob(*blob), SLOT)) for _ in range(3)] == [expected] * 3
+
+
+def assert_same(codec, value):
+    try:
+        expected = OFFICIAL.dumps_typed(value)
+    except TypeError:
+        with pytest.raises(TypeError):
+            codec.dump(value, "it", SLOT)
+    else:
+        assert codec.dump(value, "it", SLOT) == expected
+        assert_loads_the_same(codec, expected)
+
+
+def padded(items):
+    return [m.HumanMessage("padding", id=str(n)) for n in range(16)] + items
+
+
+@settings(max_examples=600)
+@given(any_message | values)
+def test_one_value(value):
+    assert_same(Codec(OFFICIAL), value)
+
+
+@settings(max_examples=300)
+@given(st.lists(any_message, min_size=1, max_size=4), edits, st.booleans())
+def test_a_long_list_before_and_after_an_edit(items, edit, snapshot):
+    codec, wrap = Codec(OFFICIAL), DeltaSnapshot if snapshot else list
+    assert_same(codec, wrap(items := padded(items)))
+    if isinstance(items[-1], m.BaseMessage):
+        edited(items[-1], edit)
+    assert_same(codec, wrap(items))
+    assert_same(codec, wrap(items[1:]))
+
+
+@settings(max_examples=400)
+@given(built, st.sets(st.sampled_from(FIELDS), max_size=2), st.booleans())
+def test_older_stored_shapes(message, dropped, reverse):
+    fields = {key: value for key, value in message.model_dump().items() if key not in dropped}
+    fields = dict(reversed(fields.items())) if reverse else fields
+    if "id" in fields:  # without one, each load makes up another
+        payload = OFFICIAL.dumps_typed([type(message).__module__, type(message).__name__, fields, "x"])[1]
+        assert_loads_the_same(Codec(OFFICIAL), ("msgpack", ormsgpack.packb([ormsgpack.Ext(5, payload)] * 16)))
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [(1, True), (1, 1.0), (0.0, -0.0), ({"a": 1, "b": 2}, {"b": 2, "a": 1}), ("red", Colour.RED)]
+)
+def test_an_edit_to_an_equal_value_is_still_an_edit(before, after):
+    codec, items = Codec(OFFICIAL), padded([m.ToolMessage("", tool_call_id="1", artifact=before)])
+    assert_same(codec, items)
+    items[-1].artifact = after
+    assert_same(codec, items)
+
+
+def test_the_usual_messages_take_the_fast_path():
+    usage = {"input_tokens": 1, "output_tokens": 2, "total_tokens": 3, "input_token_details": {"cache_read": 1}}
+    for message in [
+        m.SystemMessage("s"),
+        m.HumanMessage([{"type": "image", "base64": "abc"}]),
+        m.AIMessage("", tool_calls=[{"name": "f", "args": {"a": [1]}, "id": "1"}], usage_metadata=usage),
+        m.ToolMessage("r", tool_call_id="1", artifact={"rows": 2}),
+    ]:
+        assert messages.template(ormsgpack.packb(messages.encode(message))).matches(message)

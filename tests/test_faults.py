@@ -1,0 +1,302 @@
+"""Crashes, restarts, full disks and forks lose nothing."""
+
+import asyncio
+import os
+import random
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psycopg
+import pytest
+from langgraph.checkpoint.base import empty_checkpoint
+
+from delta_savers import PostgresSaver, SqliteSaver, StorageError
+from tests.conftest import LONG
+from tests.support import servers, workers
+from tests.support.databases import Database
+from tests.support.graphs import Awaited, contents, echo, history, line, long_text, read, say, talk, thread
+
+
+@pytest.fixture(scope="module")
+def own_postgres():
+    with servers.Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def breakable(own_postgres, compact):
+    with servers.scratch_schema(own_postgres.url) as (address, _):
+        database = Database("postgres", address, compact)
+        yield database
+        database.close()
+
+
+@pytest.mark.timeout(0 if LONG else 300)
+def test_a_killed_writer_loses_no_acknowledged_checkpoint(disk):
+    chance = random.Random(1)
+    for kill in range(200 if LONG else 8):
+        name, mode = str(kill), chance.choice(["delta", "delta", "full"])
+        process, pipe = workers.start(workers.write_until_killed, disk, name, mode)
+        acknowledged = [pipe.recv()]
+        time.sleep(chance.uniform(0, 0.15))
+        process.kill()
+        process.join()
+        with disk.open(mode) as saver:
+            states = history(app := saver.attach(line(echo)), name)
+            assert {*acknowledged, *workers.received(pipe)} <= states.keys()
+            for said in map(contents, states.values()):
+                assert said == [f"{'re:' * (n % 2)}{long_text(n // 2)}" for n in range(len(said))]
+            finished = contents(app.invoke(None, thread(name)))
+            assert talk(app, 1, name, len(finished) // 2, long_text) == read(app, name)
+            assert saver.verify([name]) == []
+
+
+@pytest.mark.parametrize("operation", ["convert", "prune", "repack", "delete", "copy"])
+def test_a_killed_operation_happens_whole_or_not_at_all(disk, operation):
+    saver, chance = disk.open(cache=None), random.Random(1)
+    talk(app := saver.attach(line(echo)), 8, words=long_text)
+    whole = list(history(app).items())
+    for _ in range(30 if LONG else 3):
+        saver.delete_thread("victim")
+        saver.copy_thread("t", "victim")
+        process, pipe = workers.start(workers.operate_until_killed, disk, operation)
+        pipe.recv()
+        time.sleep(chance.uniform(0, 0.08 if operation in ("convert", "repack") else 0.015))
+        process.kill()
+        process.join()
+        # Postgres may still be committing what the dead process sent; a write waits for that.
+        saver.base.database.write("victim", lambda _: None)
+        done = {"prune": whole[:2], "delete": [], "copy": []}.get(operation, whole)
+        assert list(history(app, "victim").items()) in (whole, done)
+        assert len({"counters_since_delta_snapshot" in t.metadata for t in saver.list(thread("victim"), limit=4)}) <= 1
+        assert saver.verify() == []
+
+
+def end_connections(server):
+    with psycopg.connect(server.url, autocommit=True) as connection:
+        connection.execute(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+            "WHERE pid <> pg_backend_pid() AND datname = 'postgres'"
+        )
+
+
+def restart(server):
+    server.stop()
+    server.start()
+
+
+@pytest.mark.parametrize("fault", [end_connections, restart])
+def test_postgres_goes_away_between_turns_and_during_one(own_postgres, breakable, fault):
+    def node(state):
+        if state["messages"][-1].content == long_text(4):
+            fault(own_postgres)
+        return echo(state)
+
+    app = breakable.open().attach(line(node))
+    talk(app, 2, words=long_text)
+    fault(own_postgres)
+    assert talk(app, 5, start=2, words=long_text) == read(breakable.open().attach(line(echo)))
+    assert breakable.sql("SELECT count(*) FROM checkpoints") == [(21,)]
+
+
+def test_a_write_whose_acknowledgement_is_lost_is_not_doubled(breakable, monkeypatch):
+    saver = breakable.open()
+    store, run = saver.base.database.store, saver.base.database.store._run
+
+    def run_and_lose_the_first_reply(work):
+        lost = []
+
+        def attempt(tx):
+            result = work(tx)
+            if not lost:
+                lost.append(tx.sql("SELECT 1"))
+                tx.sql("SELECT pg_terminate_backend(pg_backend_pid())")
+            return result
+
+        return run(attempt)
+
+    monkeypatch.setattr(store, "_run", run_and_lose_the_first_reply)
+    assert talk(saver.attach(line(echo)), 6, words=long_text) == read(breakable.open().attach(line(echo)))
+    assert breakable.sql("SELECT count(*) FROM checkpoint_writes WHERE channel = 'messages'") == [(12,)]
+
+
+def test_through_pgbouncer_with_schemas_and_several_workers_starting_at_once(own_postgres, compact):
+    def work(number):
+        with PostgresSaver(
+            bouncer.url, schema=f"tenant_{compact}_{number % 2}", mode="delta", compact=compact, cache=None
+        ) as saver:
+            app = saver.attach(line(echo))
+            said = talk(app, 12, str(number), words=long_text)
+            saver.prune([str(number)])
+            return said == read(app, str(number)), {int(info.thread_id) % 2 for info in saver.threads()}
+
+    with servers.PgBouncer(own_postgres) as bouncer, ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(work, range(6))) == [(True, {number % 2}) for number in range(6)]
+
+
+def test_a_role_that_may_not_create_tables(breakable):
+    breakable.open()
+    ((schema,),) = breakable.sql("SELECT current_schema()")
+    breakable.sql(
+        f"CREATE ROLE {schema} LOGIN; GRANT USAGE ON SCHEMA {schema} TO {schema}; "
+        f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {schema} TO {schema}"
+    )
+    with PostgresSaver(
+        f"{breakable.address} user={schema}", schema=schema, mode="delta", compact=breakable.compact
+    ) as saver:
+        app = saver.attach(line(echo))
+        assert talk(app, 7, words=long_text) == read(app)
+        assert saver.prune(["t"]) == 20
+    with pytest.raises(StorageError, match="permission denied"):
+        PostgresSaver(f"{breakable.address} user={schema}", schema="not_yet")
+
+
+def test_eight_processes_start_at_once_on_an_empty_database(disk):
+    started = [workers.start(workers.converse, disk, str(number), 12) for number in range(8)]
+    for _, pipe in started:
+        pipe.send("go")
+    assert [workers.received(pipe) for _, pipe in started] == [[True]] * 8
+
+
+def test_a_file_that_cannot_grow_gives_a_clear_error_and_stays_sound(new_database, compact):
+    sqlite = new_database("sqlite", compact)
+    *_, said, error = workers.received(workers.start(workers.fill_the_disk, sqlite)[1])
+    assert sqlite.address in error and "disk" in error
+    assert sqlite.sql("PRAGMA integrity_check") == [("ok",)]
+    app = sqlite.open().attach(line(echo))
+    assert read(app)[: len(said)] == said and app.checkpointer.verify() == []
+
+
+def test_a_full_database_works_again_once_there_is_room(tmp_path, compact):
+    connection = sqlite3.connect(tmp_path / "full.db", check_same_thread=False)
+    app = SqliteSaver(connection, mode="delta", compact=compact).attach(line(echo))
+    connection.execute("PRAGMA max_page_count = 30")
+    with pytest.raises(StorageError, match="disk is full"):
+        talk(app, 500, words=long_text)
+    connection.execute("PRAGMA max_page_count = 100000")
+    turns = len(contents(app.invoke(None, thread()))) // 2
+    assert talk(app, 6, start=turns, words=long_text) == read(SqliteSaver(connection, mode="delta").attach(line(echo)))
+    connection.close()
+
+
+READ_ONLY_FILE = """
+import os, sys
+from delta_savers import *
+from tests.support.graphs import *
+with InMemorySaver(mode="delta") as saver:
+    talk(saver.attach(line(echo)), 1)  # all imports happen while they still can
+if os.geteuid() == 0:
+    os.setuid(65534)
+assert read(SqliteSaver(sys.argv[1], mode="delta", read_only=True).attach(line(echo))) == ["0", "re:0"]
+try:
+    talk(SqliteSaver(sys.argv[1], mode="delta").attach(line(echo)), 1)
+except StorageError as error:
+    print(error)
+"""
+
+
+def test_a_read_only_file():
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        with SqliteSaver(path := Path(folder, "a.db"), mode="delta") as saver:
+            talk(saver.attach(line(echo)), 1)
+        path.chmod(0o444)
+        before = path.read_bytes()
+        error = subprocess.check_output([sys.executable, "-c", READ_ONLY_FILE, path], text=True)
+        assert str(path) in error and "readonly" in error and path.read_bytes() == before
+
+
+FORK_AND_EXIT = """
+import asyncio, os, sys
+from delta_savers import *
+from tests.support.databases import Database
+from tests.support.graphs import *
+saver = Database(sys.argv[1], sys.argv[2], sys.argv[3] == "True").open(cache=sys.argv[4])
+app = saver.attach(line(echo))
+talk(Awaited(app), 2)
+parent_done, tell_child = os.pipe()
+if child := os.fork():
+    talk(Awaited(app), 3, "parent")
+    saver.close()
+    os.write(tell_child, b".")
+    sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+talk(Awaited(app), 2, start=2)
+os.read(parent_done, 1)
+assert talk(app, 2, start=4) == read(app)
+next(half_read := saver.list(None))
+"""
+
+
+def test_a_saver_made_before_a_fork_works_in_the_child_which_exits_without_closing_it(disk, redis_url):
+    arguments = [disk.kind, disk.address, str(disk.compact), redis_url]
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", FORK_AND_EXIT, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
+    app = disk.open().attach(line(echo))
+    assert (len(read(app)), len(read(app, "parent"))) == (12, 6)
+
+
+async def test_a_half_read_list_blocks_nobody_and_holds_one_page(db):
+    saver = db.open(**({"pool_size": 1} if db.kind == "postgres" else {}))
+    for number in range(200):
+        checkpoint = {
+            **empty_checkpoint(),
+            "channel_values": {"x": os.urandom(100_000)},
+            "channel_versions": {"x": number},
+        }
+        saver.put(thread("big"), checkpoint, {}, {"x": number})
+    tracemalloc.start()
+    listing, async_listing = saver.list(thread("big")), saver.alist(None)
+    assert next(listing) == await anext(async_listing)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 200 * 100_000 * 0.7
+    app = saver.attach(line(echo))
+    assert talk(app, 2) == read(app)
+    saver.vacuum()
+    assert len(list(listing)) == 199
+
+
+async def test_cancelled_runs_leak_no_connection(new_database):
+    postgres = new_database("postgres")
+    app = postgres.open(pool_size=2).attach(line(echo))
+    for number in range(60):
+        task = asyncio.create_task(app.ainvoke(say("cancelled"), thread(number)))
+        await asyncio.sleep(number / 4000)
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+    pool = app.checkpointer.base.database.store._connections._pool()
+    await asyncio.to_thread(
+        servers.wait_until, lambda: (s := pool.get_stats())["pool_available"] == s["pool_size"], "the pool"
+    )
+    assert contents(await app.ainvoke(say("a"), thread())) == ["a", "re:a"]
+    assert app.checkpointer.verify() == []
+
+
+async def test_waiting_for_the_database_does_not_block_the_loop(shared):
+    app = shared.open().attach(line(echo))
+    holder = sqlite3.connect(shared.address) if shared.kind == "sqlite" else psycopg.connect(shared.address)
+    holder.execute("BEGIN IMMEDIATE" if shared.kind == "sqlite" else "LOCK checkpoints")
+    waiting = asyncio.create_task(app.ainvoke(say("a"), thread()))
+    await asyncio.sleep(0.3)
+    assert not waiting.done()
+    holder.close()
+    assert contents(await waiting) == ["a", "re:a"]
+
+
+def test_one_saver_serves_many_threads_and_event_loops(db, cache):
+    app, together = db.open(cache=cache).attach(line(echo)), threading.Barrier(8)
+
+    def work(number):
+        together.wait()
+        return talk(Awaited(app) if number % 2 else app, 7, str(number), words=long_text) == read(app, str(number))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(work, range(8)))

@@ -1,0 +1,80 @@
+"""What we assume of LangGraph beyond its public names. A failure here means that it has changed."""
+
+import re
+from pathlib import Path
+
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.graph import add_messages
+
+from delta_savers import _upstream, delta_messages
+from delta_savers.codec.messages import SHAPES
+from delta_savers.history.runs import is_graph_run
+from tests.support.graphs import delta_state, echo, line, say, talk, thread
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_private_names_are_imported_in_one_module():
+    private = re.compile(r"^\s*from langgraph\S*(\._|.* import .*\b_\w)", re.MULTILINE)
+    assert [path.name for path in (ROOT / "savers").rglob("*.py") if private.search(path.read_text())] == [
+        "_upstream.py"
+    ]
+    assert not any("delta_savers" in path.read_text() for path in (ROOT / "cache").rglob("*.py"))
+
+
+def test_the_private_names_mean_what_we_think():
+    assert _upstream.is_add_messages(add_messages) and _upstream.is_add_messages(add_messages(format=None))
+    assert _upstream.recast_checkpoint_ns("a:1|b:2") == "a|b"
+    assert _upstream.ext_hook(JsonPlusSerializer()) and not _upstream.ext_hook(
+        JsonPlusSerializer(__unpack_ext_hook__=max)
+    )
+    strict = JsonPlusSerializer(allowed_msgpack_modules=[("a", "B")])
+    assert _upstream.allowlist_name(strict) == "[('a', 'B')]"
+    assert _upstream.graph_allowlist(line(echo)) == set()
+    assert set(SHAPES) == {AIMessage, HumanMessage, SystemMessage, ToolMessage}
+
+
+def test_a_delta_channel_keeps_our_index_between_steps():
+    channel = delta_messages().from_checkpoint(None)
+    channel.update([HumanMessage("a", id="a")])
+    assert channel._idx.index == {"a": 0}
+
+
+def test_exit_durability_makes_up_its_task_ids():
+    saver = InMemorySaver()
+    app = line(echo, state=delta_state(50), checkpointer=saver)
+    for durability in ("sync", "exit"):
+        talk(app, 2, durability, durability=durability)
+        found = {
+            _upstream.is_exit_task(w[0], t.metadata["step"])
+            for t in saver.list(thread(durability))
+            for w in t.pending_writes
+        }
+        assert found == {durability == "exit"}
+
+
+def test_each_run_has_one_metadata_object_of_its_own():
+    seen = []
+
+    class Spy(InMemorySaver):
+        def get_tuple(self, config):
+            seen.append(config)
+            return super().get_tuple(config)
+
+        def put(self, config, *args):
+            seen.append(config)
+            return super().put(config, *args)
+
+        def put_writes(self, config, *args):
+            seen.append(config)
+            return super().put_writes(config, *args)
+
+    app, config = line(line(echo), checkpointer=Spy()), {**thread(), "metadata": {"shared": 1}}
+    app.invoke(say("a"), config)
+    app.invoke(say("b"), config, durability="exit")
+    app.update_state(config, say("c"))
+    assert all(map(is_graph_run, seen))
+    # Two runs, the subgraph in each, and the update.
+    assert len({id(each["metadata"]) for each in seen}) == 5
