@@ -13,6 +13,7 @@ from tests.support.databases import ON_DISK, STORES, Database
 from tests.support.graphs import Awaited
 
 LONG = bool(os.environ.get("LONG_TESTS"))
+EFFORT = 10 if LONG else 1
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -17,6 +17,7 @@ from pydantic import BaseModel
 from delta_savers import InMemorySaver, SettingError, delta_messages
 from delta_savers.mode.marker import COUNTERS
 from tests.support.graphs import State, delta_state, echo, history, line, read, say, talk, thread
+from tests.support.strategies import builds
 
 
 def test_the_graph_and_its_subgraphs_are_switched_in_a_copy():
@@ -81,10 +82,10 @@ def test_shorthand_messages_have_the_same_ids_on_every_read(db):
 ids = st.sampled_from("abcde")
 words = st.sampled_from("xyz")
 items = st.one_of(
-    st.builds(HumanMessage, words, id=ids),
-    st.builds(AIMessage, words, id=ids | st.none()),
-    st.builds(AIMessageChunk, words, id=ids),
-    st.builds(RemoveMessage, ids | st.just(REMOVE_ALL_MESSAGES)),
+    builds(HumanMessage, words, id=ids),
+    builds(AIMessage, words, id=ids | st.none()),
+    builds(AIMessageChunk, words, id=ids),
+    builds(RemoveMessage, ids | st.just(REMOVE_ALL_MESSAGES)),
     st.fixed_dictionaries({"role": st.just("user"), "content": words}, optional={"id": ids}),
     st.tuples(st.just("ai"), words),
     words,

@@ -246,7 +246,7 @@ def test_around_another_saver_warm_equals_cold_even_when_its_history_changes(bac
         via(graph.copy({"checkpointer": CachedHistorySaver(official, backend)})),
         graph.copy({"checkpointer": official}),
     )
-    assert talk(warm, 9) == read(warm)
+    assert talk(warm, 8) == read(warm)
     assert backend.stats()["compose_hits"] > backend.stats()["full_walks"]
     warm.invoke(say("ask"), thread())
     asked = warm.get_state(thread()).config

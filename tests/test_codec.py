@@ -18,6 +18,8 @@ from delta_savers._upstream import DeltaSnapshot
 from delta_savers.codec import messages
 from delta_savers.codec.values import Codec, Slot
 from delta_savers.codec.wire import Blob
+from tests.conftest import EFFORT
+from tests.support.strategies import builds
 
 pytestmark = pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
 
@@ -67,7 +69,7 @@ mappings = st.just({}) | st.dictionaries(text, values, max_size=2)
 calls = st.fixed_dictionaries({"name": text, "args": mappings, "id": st.none() | text})
 details = st.dictionaries(st.sampled_from(["audio", "cache_read", "reasoning", "other"]), st.integers(0, 9))
 usage = st.fixed_dictionaries(
-    dict.fromkeys(["total_tokens", "input_tokens", "output_tokens"], st.integers(0, 9)),
+    dict.fromkeys(["input_tokens", "output_tokens", "total_tokens"], st.integers(0, 9)),
     optional={"input_token_details": details, "output_token_details": details},
 )
 common = {
@@ -79,20 +81,23 @@ common = {
 }
 raw_calls = st.just({"tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]})
 built = st.one_of(
-    st.builds(m.HumanMessage, **common),
-    st.builds(m.SystemMessage, **common),
-    st.builds(m.AIMessage, tool_calls=st.lists(calls, max_size=2), usage_metadata=st.none() | usage, **common),
-    st.builds(
-        m.ToolMessage, tool_call_id=text, artifact=values, status=st.sampled_from(["success", "error"]), **common
-    ),
-    st.builds(m.AIMessage, text, additional_kwargs=raw_calls),
-    st.builds(m.HumanMessage, text, surprise=values),
-    st.builds(Subclass, text),
-    st.builds(m.AIMessageChunk, text),
-    st.builds(m.RemoveMessage, text),
+    builds(m.HumanMessage, **common),
+    builds(m.SystemMessage, **common),
+    builds(m.AIMessage, tool_calls=st.lists(calls, max_size=2), usage_metadata=st.none() | usage, **common),
+    builds(m.ToolMessage, tool_call_id=text, artifact=values, status=st.sampled_from(["success", "error"]), **common),
+    builds(m.AIMessage, text, additional_kwargs=raw_calls),
+    builds(m.HumanMessage, text, surprise=values),
+    builds(Subclass, text),
+    builds(m.AIMessageChunk, text),
+    builds(m.RemoveMessage, text),
 )
 FIELDS = sorted({*m.AIMessage.model_fields, *m.ToolMessage.model_fields, "surprise"})
-edits = st.tuples(st.sampled_from(FIELDS), values | st.lists(calls, max_size=1) | usage | raw_calls)
+edits = st.one_of(
+    st.tuples(st.sampled_from(FIELDS), values),
+    st.tuples(st.just("usage_metadata"), usage | usage.map(lambda u: dict(sorted(u.items(), key=lambda i: len(i[0]))))),
+    st.tuples(st.sampled_from(["tool_calls", "invalid_tool_calls"]), st.lists(calls, max_size=1)),
+    st.tuples(st.just("additional_kwargs"), raw_calls),
+)
 
 
 def edited(message, edit):
@@ -134,13 +139,13 @@ def padded(items):
     return [m.HumanMessage("padding", id=str(n)) for n in range(16)] + items
 
 
-@settings(max_examples=600)
+@settings(max_examples=600 * EFFORT)
 @given(any_message | values)
 def test_one_value(value):
     assert_same(Codec(OFFICIAL), value)
 
 
-@settings(max_examples=300)
+@settings(max_examples=300 * EFFORT)
 @given(st.lists(any_message, min_size=1, max_size=4), edits, st.booleans())
 def test_a_long_list_before_and_after_an_edit(items, edit, snapshot):
     codec, wrap = Codec(OFFICIAL), DeltaSnapshot if snapshot else list
@@ -151,7 +156,7 @@ def test_a_long_list_before_and_after_an_edit(items, edit, snapshot):
     assert_same(codec, wrap(items[1:]))
 
 
-@settings(max_examples=400)
+@settings(max_examples=400 * EFFORT)
 @given(built, st.sets(st.sampled_from(FIELDS), max_size=2), st.booleans())
 def test_older_stored_shapes(message, dropped, reverse):
     fields = {key: value for key, value in message.model_dump().items() if key not in dropped}

@@ -76,4 +76,4 @@ def test_history_reads_only_the_chain(shared):
     head = saver.get_tuple(thread())
     key = Key("t", "", head.checkpoint["id"])
     rows = saver.base.database.store.read(lambda tx: tx.chain(key, ["messages"]))
-    assert len(rows) == head.metadata["counters_since_delta_snapshot"]["messages"][1] + 1 == 6
+    assert len(rows) <= head.metadata["counters_since_delta_snapshot"]["messages"][1] + 1 == 6

@@ -42,7 +42,7 @@ def graph_allowlist(graph: Pregel[Any, Any, Any, Any]) -> set[tuple[str, ...]]:
 
 def is_exit_task(task_id: str, step: int) -> bool:
     """Whether `durability="exit"` made this id up, for a write that it hung on a checkpoint at `step`."""
-    return re.match(f"ffffffff-|{step + 1:08d}-", task_id) is not None
+    return re.match(f"ffffffff-|{step + 1:08d}-|{step + 2:08d}-", task_id) is not None
 
 
 def keep_index_between_steps(reducer: Any, indexed: Callable[[Any, Any, Any], tuple[Any, Any]]) -> None:

@@ -5,13 +5,14 @@ and holding nothing that validation or `model_dump` would change. All else goes 
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 from operator import or_
 from typing import Any, NamedTuple
 
 import ormsgpack
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.messages.ai import InputTokenDetails, OutputTokenDetails
 from langgraph.checkpoint.serde.jsonplus import EXT_PYDANTIC_V2
 from ormsgpack import OPT_NON_STR_KEYS, packb, unpackb
 from pydantic import BaseModel
@@ -28,7 +29,10 @@ _OPTIONAL_TEXT = (str, type(None))
 _COMMON = ("content", "additional_kwargs", "response_metadata", "type", "name", "id")
 _CALL = ("name", "args", "id", "type")
 _TOKENS = ("input_tokens", "output_tokens", "total_tokens")
-_TOKEN_DETAILS = ("input_token_details", "output_token_details")
+_TOKEN_DETAILS = {
+    "input_token_details": tuple(InputTokenDetails.__annotations__),
+    "output_token_details": tuple(OutputTokenDetails.__annotations__),
+}
 
 
 def _regular_call(call: Any) -> bool:
@@ -43,16 +47,25 @@ def _regular_call(call: Any) -> bool:
     )
 
 
-def _counts(counts: Any) -> bool:
-    return type(counts) is dict and all(type(name) is str and type(n) is int for name, n in counts.items())
+def _in_order(mapping: Fields, declared: Iterable[str]) -> bool:
+    """Validation puts the keys that a TypedDict declares first, and in its order."""
+    first = [name for name in declared if name in mapping]
+    return list(mapping)[: len(first)] == first
+
+
+def _regular_details(details: Any, declared: Iterable[str]) -> bool:
+    return (
+        type(details) is dict
+        and all(type(name) is str and type(count) is int for name, count in details.items())
+        and _in_order(details, declared)
+    )
 
 
 def _regular_usage(usage: Any) -> bool:
-    return (
-        type(usage) is dict
-        and all(type(usage.get(name)) is int for name in _TOKENS)
-        and all(name in _TOKENS or (name in _TOKEN_DETAILS and _counts(usage[name])) for name in usage)
-    )
+    if type(usage) is not dict or tuple(usage)[:3] != _TOKENS or not all(type(usage[n]) is int for n in _TOKENS):
+        return False
+    details = [name for name in _TOKEN_DETAILS if name in usage]
+    return list(usage)[3:] == details and all(_regular_details(usage[n], _TOKEN_DETAILS[n]) for n in details)
 
 
 def _regular_ai(fields: Fields) -> bool:
@@ -152,6 +165,7 @@ class Template(NamedTuple):
     encoded: bytes
     cls: type[BaseMessage]
     fields: Fields
+    types: list[type]
     containers: bytes
     filled: tuple[str, ...]
     contents: bytes
@@ -163,8 +177,10 @@ class Template(NamedTuple):
         fields = message.__dict__
         try:
             # Equality alone takes 1 for True and ignores the order of keys.
-            return bool(fields == self.fields) and (
-                not self.filled or packb([fields[key] for key in self.filled], option=_PLAIN) == self.contents
+            return (
+                [*map(type, fields.values())] == self.types
+                and fields == self.fields
+                and (not self.filled or packb([fields[key] for key in self.filled], option=_PLAIN) == self.contents)
             )
         except (TypeError, ValueError):
             return False
@@ -179,14 +195,16 @@ def template(encoded: bytes) -> Template | None:
     containers = {key: value for key, value in fields.items() if type(value) not in _OPTIONAL_TEXT}
     filled = tuple(key for key, value in containers.items() if value not in ({}, []))
     contents = packb([fields[key] for key in filled], option=_PLAIN) if filled else b""
-    return Template(encoded, cls, fields, packb(containers, option=_PLAIN), filled, contents)
+    return Template(
+        encoded, cls, fields, [*map(type, fields.values())], packb(containers, option=_PLAIN), filled, contents
+    )
 
 
 def copies(templates: Sequence[Template]) -> list[BaseMessage]:
     """A new message from each template. The loops are `map`s so that they run in C."""
     if not templates:
         return []
-    _, classes, fields, containers, _, _ = zip(*templates, strict=True)
+    _, classes, fields, _, containers, _, _ = zip(*templates, strict=True)
     fresh = unpackb(b"".join((wire.array_header(len(templates)), *containers)), option=OPT_NON_STR_KEYS)
     messages: list[BaseMessage] = list(map(object.__new__, classes))
     deque(map(_set_fields, messages, map(or_, fields, fresh)), 0)

@@ -36,10 +36,14 @@ class Packer:
         return Packed(blob.type, parts, xxhash.xxh3_64_intdigest(blob.data) if refs else None)
 
     def batch(self) -> Batch:
-        """Every uncommitted piece goes with every write, so a write never waits for another's commit."""
-        uncommitted = self._known.uncommitted
-        needs = self._used.union(*(refs for _, refs in uncommitted.values())) - uncommitted.keys()
-        return Batch(tuple(uncommitted[ref][0] for ref in sorted(uncommitted)), frozenset(needs))
+        """The pieces that these values need. One that another write is committing goes with both."""
+        uncommitted, reached, todo = self._known.uncommitted, set(), list(self._used)
+        while todo:
+            if (ref := todo.pop()) not in reached:
+                reached.add(ref)
+                todo += uncommitted[ref][1] if ref in uncommitted else ()
+        new = sorted(reached & uncommitted.keys())
+        return Batch(tuple(uncommitted[ref][0] for ref in new), frozenset(reached.difference(new)))
 
     def _parts(self, data: bytes, depth: int) -> Parts:
         if len(data) < _WORTH_SHARING:

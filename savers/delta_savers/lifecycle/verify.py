@@ -83,6 +83,9 @@ def damage(reader: Reader) -> Iterator[Problem]:
                 parent = layout.to_record(parent_row, reader.codec)
             for channel in channels:
                 chain.taken(record, parent, channel)
+            # Every loop of links has one that points to a later checkpoint.
+            if parent_key.id >= row.key.id:
+                reader.traces(row.key, channels)
         except BrokenHistoryError as error:
             yield Problem(reader.thread_id, "broken_chain", error.reason, *row.key[1:])
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from psycopg import Connection, sql
+from psycopg.errors import UndefinedTable
 from psycopg.rows import tuple_row
 
 from delta_savers.codec.pieces import Piece, Ref, Span
@@ -213,13 +214,16 @@ class PostgresTx(SqlTx):
         return [Summary(t, n, size, bool(flagged), Key(t, ns, id_)) for t, n, size, flagged, ns, id_ in found]
 
     def pieces(self, thread_id: str, spans: Sequence[Span]) -> list[Piece]:
-        found = self.sql(
-            """SELECT piece.* FROM jsonb_array_elements(?::jsonb) span, LATERAL (
-                SELECT chain, seq, type, blob FROM {pieces} WHERE thread_id = ? AND chain = (span ->> 0)::bigint
-                AND seq > (span ->> 1)::bigint AND seq <= (span ->> 2)::bigint OFFSET 0) piece""",
-            json_list(spans),
-            thread_id,
-        )
+        try:
+            found = self.sql(
+                """SELECT piece.* FROM jsonb_array_elements(?::jsonb) span, LATERAL (
+                    SELECT chain, seq, type, blob FROM {pieces} WHERE thread_id = ? AND chain = (span ->> 0)::bigint
+                    AND seq > (span ->> 1)::bigint AND seq <= (span ->> 2)::bigint OFFSET 0) piece""",
+                json_list(spans),
+                thread_id,
+            )
+        except UndefinedTable:
+            return []
         return [to_piece(*columns) for columns in found]
 
     def has_pieces(self, thread_id: str, refs: Collection[Ref]) -> bool:
