@@ -7,7 +7,7 @@ and holding nothing that validation or `model_dump` would change. All else goes 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
-from operator import or_
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import ormsgpack
@@ -166,7 +166,9 @@ class Template(NamedTuple):
     cls: type[BaseMessage]
     fields: Fields
     types: list[type]
-    containers: bytes
+    skeleton: bytes
+    """The fields, packed, less those in `text`."""
+    text: dict[str, str]
     filled: tuple[str, ...]
     contents: bytes
 
@@ -192,22 +194,25 @@ def template(encoded: bytes) -> Template | None:
     if (parsed := _parse(encoded[wire.header(encoded)[1] :])) is None:
         return None
     cls, fields = parsed
-    containers = {key: value for key, value in fields.items() if type(value) not in _OPTIONAL_TEXT}
-    filled = tuple(key for key, value in containers.items() if value not in ({}, []))
+    filled = tuple(key for key, value in fields.items() if type(value) not in _OPTIONAL_TEXT and value not in ({}, []))
     contents = packb([fields[key] for key in filled], option=_PLAIN) if filled else b""
-    return Template(
-        encoded, cls, fields, [*map(type, fields.values())], packb(containers, option=_PLAIN), filled, contents
-    )
+    text = {"content": fields["content"]} if type(fields["content"]) is str else {}
+    skeleton = packb(fields | dict.fromkeys(text), option=_PLAIN)
+    return Template(encoded, cls, fields, [*map(type, fields.values())], skeleton, text, filled, contents)
 
 
 def copies(templates: Sequence[Template]) -> list[BaseMessage]:
-    """A new message from each template. The loops are `map`s so that they run in C."""
-    if not templates:
-        return []
-    _, classes, fields, _, containers, _, _ = zip(*templates, strict=True)
-    fresh = unpackb(b"".join((wire.array_header(len(templates)), *containers)), option=OPT_NON_STR_KEYS)
+    """A new message from each template.
+
+    The loops are `map`s so that they run in C, and make no container that the messages do not keep,
+    since each one brings the garbage collector nearer.
+    """
+    skeletons = b"".join((wire.array_header(len(templates)), *map(attrgetter("skeleton"), templates)))
+    fields = unpackb(skeletons, option=OPT_NON_STR_KEYS)
+    deque(map(dict.update, fields, map(attrgetter("text"), templates)), 0)
+    classes = list(map(attrgetter("cls"), templates))
     messages: list[BaseMessage] = list(map(object.__new__, classes))
-    deque(map(_set_fields, messages, map(or_, fields, fresh)), 0)
+    deque(map(_set_fields, messages, fields), 0)
     deque(map(_set_fields_set, messages, map(set.copy, map(_FIELDS_SET.__getitem__, classes))), 0)
     deque(map(_set_extra, messages, map(dict.copy, repeat({}))), 0)
     deque(map(_set_private, messages, repeat(None)), 0)

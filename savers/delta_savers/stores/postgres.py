@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any, TypeVar
 
 import psycopg
@@ -16,12 +15,13 @@ from psycopg_pool import PoolClosed
 
 from delta_savers.codec.pieces import Batch
 from delta_savers.errors import StorageError
+from delta_savers.stores import postgres_guarded as guarded
 from delta_savers.stores import postgres_tx
 from delta_savers.stores.postgres_connections import Connections
-from delta_savers.stores.postgres_tx import BLOB_KEY, DELTA_CHILDREN, ON_ROW_CONFLICT, ROW_COLUMNS, PostgresTx
+from delta_savers.stores.postgres_tx import PostgresTx
 from delta_savers.stores.postgres_urls import scrubbed
 from delta_savers.stores.rows import Key, Rivals, Row, Store, Tx, Write
-from delta_savers.stores.sql import AT_KEY, PIECES, WRITE_KEY, json_list, on_write_conflict, to_write
+from delta_savers.stores.sql import PIECES, to_write
 
 T = TypeVar("T")
 
@@ -139,39 +139,15 @@ class PostgresStore(Store):
     def try_writes(
         self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch
     ) -> int | None:
-        ((allowed, stored),) = self._guarded(
-            key,
-            _try_writes(overwrite, bool(batch.needs), bool(batch.new)),
-            *key,
-            key.id,
-            json_list(write.channel for write in writes),
-            *key,
-            json_list(rivals.channels),
-            json_list(rivals.ours),
-            *_batch_parameters(key.thread_id, batch),
-            *key,
-            *_columns([(w.task_id, w.idx, w.task_path, w.channel, *w.blob) for w in writes], 6),
-        )
+        if len(writes) + len(batch.new) > guarded.MAX_ROWS:
+            return super().try_writes(key, writes, overwrite, rivals, batch)
+        ((allowed, stored),) = self._guarded(key, *guarded.writes(key, writes, overwrite, rivals, batch))
         return stored if allowed else None
 
     def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> list[Write] | None:
-        parent = row.key.at(row.parent_id or "")
-        found = self._guarded(
-            parent,
-            _try_row(bool(batch.needs), bool(batch.new)),
-            *parent,
-            json_list(channels),
-            not row.parent_id,
-            *parent,
-            expected,
-            *_batch_parameters(row.key.thread_id, batch),
-            *row.key[:2],
-            *_columns([(*name, *blob) for name, blob in row.blobs.items()], 4),
-            *row.key,
-            row.parent_id,
-            row.body,
-            row.metadata,
-        )
+        if len(row.blobs) + len(batch.new) > guarded.MAX_ROWS:
+            return super().try_row(row, channels, expected, batch)
+        found = self._guarded(row.key.at(row.parent_id or ""), *guarded.row(row, channels, expected, batch))
         return sorted(to_write(*columns[1:]) for columns in found if columns[2] is not None) if found[0][0] else None
 
     def close(self) -> None:
@@ -201,53 +177,3 @@ def _passing(error: psycopg.OperationalError) -> bool:
     lost = error.sqlstate is None or error.sqlstate.startswith("08")
     passing = isinstance(error, AdminShutdown | CrashShutdown | CannotConnectNow | DeadlockDetected)
     return (lost or passing) and not isinstance(error, PoolClosed)
-
-
-def _columns(rows: Sequence[Sequence[Any]], width: int) -> list[list[Any]]:
-    return [[row[column] for row in rows] for column in range(width)]
-
-
-def _batch_parameters(thread_id: str, batch: Batch) -> list[Any]:
-    needs = [json_list(batch.needs), thread_id, len(batch.needs)] if batch.needs else []
-    new = [thread_id, *_columns([(p.chain, p.seq, *p.blob) for p in batch.new], 4)] if batch.new else []
-    return [*needs, *new]
-
-
-def _guard(condition: str, needs_pieces: bool, adds_pieces: bool) -> str:
-    """The SQL form of `Tx.try_writes` and `Tx.try_row`: nothing is written unless `guard.ok`."""
-    present = f" AND ({postgres_tx.PIECES_PRESENT}) = ?::int" if needs_pieces else ""
-    pieces = """, pieces AS (
-        INSERT INTO {pieces} (thread_id, chain, seq, type, blob)
-        SELECT ?, new.* FROM guard, unnest(%b::bigint[], %b::bigint[], %b::text[], %b::bytea[]) new WHERE ok
-        ON CONFLICT DO NOTHING)"""
-    return f"guard AS MATERIALIZED (SELECT {condition}{present} AS ok){pieces if adds_pieces else ''}"
-
-
-@lru_cache
-def _try_writes(overwrite: bool, needs_pieces: bool, adds_pieces: bool) -> str:
-    condition = f"""NOT EXISTS ({DELTA_CHILDREN}) AND NOT EXISTS (
-        SELECT 1 FROM {{writes}} WHERE {AT_KEY}
-        AND channel = ANY(ARRAY({{texts}})) AND task_id <> ALL(ARRAY({{texts}})))"""
-    return f"""WITH {_guard(condition, needs_pieces, adds_pieces)}, stored AS (
-        INSERT INTO {{writes}} ({WRITE_KEY}, task_path, channel, type, blob)
-        SELECT ?, ?, ?, new.* FROM guard,
-            unnest(%b::text[], %b::int[], %b::text[], %b::text[], %b::text[], %b::bytea[]) new WHERE ok
-        {on_write_conflict(overwrite)} RETURNING 1)
-    SELECT ok, (SELECT count(*) FROM stored) FROM guard"""
-
-
-@lru_cache
-def _try_row(needs_pieces: bool, adds_pieces: bool) -> str:
-    condition = f"""(? OR EXISTS (SELECT 1 FROM {{checkpoints}} WHERE {AT_KEY}))
-        AND (SELECT count(*) FROM taken) = ?::int"""
-    return f"""WITH taken AS (
-        SELECT task_path, task_id, idx, channel, type, blob FROM {{writes}}
-        WHERE {AT_KEY} AND channel = ANY(ARRAY({{texts}}))
-    ), {_guard(condition, needs_pieces, adds_pieces)}, blobs AS (
-        INSERT INTO {{blobs}} ({BLOB_KEY}, type, blob)
-        SELECT ?, ?, new.* FROM guard, unnest(%b::text[], %b::text[], %b::text[], %b::bytea[]) new WHERE ok
-        ON CONFLICT DO NOTHING
-    ), stored AS (
-        INSERT INTO {{checkpoints}} ({ROW_COLUMNS}) SELECT ?, ?, ?, ?, ?::jsonb, ?::jsonb FROM guard WHERE ok
-        {ON_ROW_CONFLICT})
-    SELECT ok, taken.* FROM guard LEFT JOIN taken ON ok"""
