@@ -3,16 +3,18 @@
 import asyncio
 import gc
 import multiprocessing
-import resource
+import re
 import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import psycopg
 
 from benchmarks import savers
+from benchmarks.floor import Floor
 from benchmarks.workloads import WORKLOADS, fingerprint
 from delta_savers import GatedSaver
 
@@ -36,6 +38,8 @@ class Case:
     gated: bool = False
     delay: bool = False
     crowd: int = 0
+    gc_threshold: int = 0
+    floor: str = ""
     stores: tuple = ("sqlite", "postgres")
 
 
@@ -81,7 +85,11 @@ class Side:
     async def opened(self):
         case = self.case
         options = {"mode": "delta" if case.frequency else "full", "snapshot_frequency": case.frequency}
-        if self.is_ours and not case.gated:
+        if self.is_ours and case.floor:
+            self.app = self.workload.build(None)
+            self.app.checkpointer = Floor(copies=case.floor == "copies")
+            yield
+        elif self.is_ours and not case.gated:
             cache = self.database.redis_url if case.cache == "redis" else case.cache
             with savers.ours(self.database, compact=case.compact, cache=cache, **options) as self.saver:
                 # Messages go through `attach`, as a user's would. Other channels are declared.
@@ -202,6 +210,8 @@ class Side:
                 await asyncio.sleep(0.005)
                 self.result.stall = max(self.result.stall, time.perf_counter() - self.baton.waited - start - 0.005)
 
+        if self.case.gc_threshold:
+            gc.set_threshold(self.case.gc_threshold)
         async with self.opened():
             if self.case.crowd:
                 _crowd(self.database, self.case.crowd)
@@ -211,8 +221,14 @@ class Side:
             if watcher:
                 watcher.cancel()
             self.result.state = fingerprint((await self.call("get_state", config(0))).values)
-        self.result.peak_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        self.result.peak_memory = _peak_memory()
         return self.result
+
+
+def _peak_memory():
+    """Linux only. `getrusage` would report the peak of whatever process started this one."""
+    status = Path("/proc/self/status")
+    return int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) * 1024 if status.exists() else 0
 
 
 def config(thread):

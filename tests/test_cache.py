@@ -125,11 +125,8 @@ def test_an_idle_worker_lets_go_of_a_thread_by_itself(monkeypatch):
     monkeypatch.setattr(process, "SWEEP_SECONDS", 0.05)
     saver = InMemorySaver(mode="delta", cache=(cache := MemoryCache()))
     talk(saver.attach(line(echo)), 1)
-    # Any public call would expire the entries itself.
-    held = [
-        vars(each._entries)["_Cache__data"] for each in (cache._entries(), saver.base.database.codec.memos._memos())
-    ]
-    assert servers.wait_until(lambda: not any(held), "the entries to go")
+    held = [cache._entries(), saver.base.database.codec.memos._memos()]
+    assert servers.wait_until(lambda: all(each.usage() == (0, 0) for each in held), "the entries to go")
 
 
 def test_redis_keys_have_the_prefix_and_a_ttl_and_show_nothing(new_database, redis_url, redis_cache, encrypted):

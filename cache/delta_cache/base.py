@@ -5,6 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from delta_cache.process import PerProcess
@@ -19,6 +20,7 @@ class Found(NamedTuple):
     lanes: Lanes
 
 
+@lru_cache(4096)
 def digest(*names: str) -> str:
     """A fixed-width key that shows none of `names` and is different for each sequence of them."""
     return hashlib.blake2b(ascii(names).encode(), digest_size=16).hexdigest()

@@ -3,9 +3,10 @@
 import math
 import threading
 import time
+from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
-from cachetools import TLRUCache
+from cachetools import Cache, LRUCache
 
 from delta_cache.process import keep_swept
 
@@ -27,12 +28,7 @@ class Bounded(Generic[E]):
         self.lock = threading.RLock()
         self.evictions = 0
         self._max_entries = max_entries
-        self._entries: TLRUCache[str, E] = TLRUCache(
-            max_bytes,
-            ttu=lambda _key, entry, _now: entry.born + MAX_AGE_SECONDS,
-            timer=time.monotonic,
-            getsizeof=lambda entry: entry.size,
-        )
+        self._entries: LRUCache[str, E] = LRUCache(max_bytes, attrgetter("size"))
         keep_swept(self)
 
     def get(self, key: str) -> E | None:
@@ -42,13 +38,15 @@ class Bounded(Generic[E]):
     def set(self, key: str, entry: E) -> None:
         """Store `entry`, or account for its new size."""
         with self.lock:
-            self._entries.pop(key, None)
-            before = len(self._entries)
-            if entry.size <= self._entries.maxsize:
-                self._entries[key] = entry
-            while len(self._entries) > self._max_entries:
-                self._entries.popitem()
-            self.evictions += before + 1 - len(self._entries)
+            entries = self._entries
+            wanted = len(entries) + (key not in entries)
+            if entry.size <= entries.maxsize:
+                entries[key] = entry
+            else:
+                entries.pop(key, None)
+            while len(entries) > self._max_entries:
+                entries.popitem()
+            self.evictions += wanted - len(entries)
 
     def pop(self, key: str) -> None:
         with self.lock:
@@ -60,5 +58,8 @@ class Bounded(Generic[E]):
             return len(self._entries), int(self._entries.currsize)
 
     def sweep(self) -> None:
+        oldest = time.monotonic() - MAX_AGE_SECONDS
         with self.lock:
-            self._entries.expire()
+            # The base class's lookup does not count as a use.
+            for key in [key for key in self._entries if Cache.__getitem__(self._entries, key).born < oldest]:
+                del self._entries[key]

@@ -1,6 +1,7 @@
 """What has to happen once per process: state that a fork must not inherit, and periodic upkeep."""
 
 import os
+import random
 import threading
 import time
 import weakref
@@ -64,3 +65,7 @@ def keep_swept(charge: Swept) -> None:
     janitor = _janitor()
     with janitor.lock:
         janitor.charges.add(charge)
+
+
+unique = PerProcess(random.Random)
+"""Random numbers that neither `random.seed` nor a fork repeats, without a system call for each."""

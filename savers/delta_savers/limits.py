@@ -12,9 +12,13 @@ MAX_NAMESPACE_BYTES = 1024
 MAX_VALUE_BYTES = 256 * 2**20
 MAX_METADATA_BYTES = 16 * 2**20
 
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+
 
 def checked_text(name: str, value: object, limit: int | None = None) -> str:
     """`value` as the text that a database will keep unchanged."""
+    if type(value) is str and value.isascii() and "\0" not in value and len(value) <= (limit or len(value)):
+        return value
     if value is None:
         raise InputError(f"{name} is missing")
     text = str(value)
@@ -41,7 +45,7 @@ def checked_json(name: str, mapping: Mapping[str, Any]) -> str:
 
 def _json(name: str, value: object) -> str:
     try:
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        text = _encode(value)
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{name} cannot be stored as JSON: {error}") from None
     if "\\u0000" in text:

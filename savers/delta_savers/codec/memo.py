@@ -21,7 +21,8 @@ class Memo:
     born: float = field(default_factory=time.monotonic)
     size: int = 0
     templates: dict[str, list[Template | None]] = field(default_factory=dict)
-    template_bytes: dict[str, int] = field(default_factory=dict)
+    blocks: dict[str, dict[bytes, bytes]] = field(default_factory=dict)
+    sizes: dict[object, int] = field(default_factory=dict)
     pieces: Known = field(default_factory=Known)
 
 
@@ -36,13 +37,13 @@ class Memos:
                 memos.set(thread_id, memo := Memo(thread_id))
             return memo
 
-    def weigh(self, memo: Memo) -> None:
-        """Account for what `memo` has gained, unless it was forgotten meanwhile."""
-        size = sum(list(memo.template_bytes.values())) + memo.pieces.size
-        if size != memo.size:
+    def weigh(self, memo: Memo, part: object, size: int) -> None:
+        """Account for the new size of one part of `memo`, unless it was forgotten meanwhile."""
+        if size != memo.sizes.get(part, 0):
             memos = self._memos()
             with memos.lock:
-                memo.size = size
+                memo.sizes[part] = size
+                memo.size = sum(memo.sizes.values())
                 if memos.get(memo.thread_id) is memo:
                     memos.set(memo.thread_id, memo)
 

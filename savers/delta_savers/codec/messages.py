@@ -11,6 +11,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import ormsgpack
+import xxhash
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_core.messages.ai import InputTokenDetails, OutputTokenDetails
 from langgraph.checkpoint.serde.jsonplus import EXT_PYDANTIC_V2
@@ -118,6 +119,8 @@ SHAPES = {
 }
 _BY_NAME = {(cls.__module__, cls.__name__): shape for cls, shape in SHAPES.items()}
 _FIELDS_SET = {cls: set(shape.keys) for cls, shape in SHAPES.items()}
+_NUMBERS = {cls: number for number, cls in enumerate(SHAPES)}
+_get_extra = vars(BaseModel)["__pydantic_extra__"].__get__
 _set_fields, _set_fields_set, _set_extra, _set_private = (
     vars(BaseModel)[slot].__set__
     for slot in ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
@@ -164,28 +167,9 @@ class Template(NamedTuple):
 
     encoded: bytes
     cls: type[BaseMessage]
-    fields: Fields
-    types: list[type]
     skeleton: bytes
     """The fields, packed, less those in `text`."""
     text: dict[str, str]
-    filled: tuple[str, ...]
-    contents: bytes
-
-    def matches(self, message: Any) -> bool:
-        """Whether `message` still encodes to `encoded`."""
-        if type(message) is not self.cls or message.__pydantic_extra__:
-            return False
-        fields = message.__dict__
-        try:
-            # Equality alone takes 1 for True and ignores the order of keys.
-            return (
-                [*map(type, fields.values())] == self.types
-                and fields == self.fields
-                and (not self.filled or packb([fields[key] for key in self.filled], option=_PLAIN) == self.contents)
-            )
-        except (TypeError, ValueError):
-            return False
 
 
 def template(encoded: bytes) -> Template | None:
@@ -194,11 +178,23 @@ def template(encoded: bytes) -> Template | None:
     if (parsed := _parse(encoded[wire.header(encoded)[1] :])) is None:
         return None
     cls, fields = parsed
-    filled = tuple(key for key, value in fields.items() if type(value) not in _OPTIONAL_TEXT and value not in ({}, []))
-    contents = packb([fields[key] for key in filled], option=_PLAIN) if filled else b""
     text = {"content": fields["content"]} if type(fields["content"]) is str else {}
-    skeleton = packb(fields | dict.fromkeys(text), option=_PLAIN)
-    return Template(encoded, cls, fields, [*map(type, fields.values())], skeleton, text, filled, contents)
+    return Template(encoded, cls, packb(fields | dict.fromkeys(text), option=_PLAIN), text)
+
+
+def fingerprint(messages: Sequence[Any]) -> bytes | None:
+    """Equal for two runs of messages only if they encode the same; None if that cannot be told quickly.
+
+    Comparing with a kept copy would be no faster, and takes 1 for True and ignores the order of keys.
+    """
+    classes = set(map(type, messages))
+    if not classes <= SHAPES.keys() or any(map(_get_extra, messages)):
+        return None
+    try:
+        fields = packb(list(map(vars, messages)), option=_PLAIN)
+    except TypeError:
+        return None
+    return xxhash.xxh3_128_digest(fields) + bytes(map(_NUMBERS.__getitem__, map(type, messages)))
 
 
 def copies(templates: Sequence[Template]) -> list[BaseMessage]:

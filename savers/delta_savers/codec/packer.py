@@ -1,12 +1,12 @@
 """Writing the compact format: finding what a value shares with what its thread has already stored."""
 
 import heapq
-import secrets
 from collections.abc import Callable
 from typing import Any
 
 import xxhash
 
+from delta_cache.process import unique
 from delta_savers.codec import frames, wire
 from delta_savers.codec.pieces import Batch, Known, Listing, Packed, Parts, Piece, Ref, refs_in
 from delta_savers.codec.wire import MSGPACK, Blob, Kind
@@ -108,7 +108,7 @@ class Packer:
 
     def _add(self, base: Ref | None, weight: int, edits: list[Any]) -> Ref:
         # Random names: workers need no coordination, and a name says nothing about the content.
-        ref = (base[0], base[1] + 1 + secrets.randbits(32)) if base else (secrets.randbits(63), 1)
+        ref = (base[0], base[1] + 1 + unique().getrandbits(32)) if base else (unique().getrandbits(63), 1)
         needs = {ref for edit in edits if type(edit) is list for ref in refs_in(edit)}
         blob = self._seal(frames.frame([base[1] if base else 0, weight, edits]))
         self._known.uncommitted[ref] = Piece(*ref, blob), needs | ({base} if base else set())

@@ -18,7 +18,8 @@ from delta_savers.errors import InputError, StorageError
 from delta_savers.limits import MAX_VALUE_BYTES
 
 _LONG_LIST = 16
-_TEMPLATE_OVERHEAD = 900
+_BLOCK = 32
+_TEMPLATE_OVERHEAD = 500
 
 
 class Slot(NamedTuple):
@@ -121,14 +122,24 @@ class Codec:
         return Blob(kind, bytes(data))
 
     def _pack(self, value: Any, slot: Slot | None) -> bytes:
-        long_list = type(value) is list and len(value) >= _LONG_LIST
-        if not (slot and long_list and (known := self.memos.of(slot.thread_id).templates.get(slot.name))):
+        """A long list of messages is encoded in blocks, and a block that has not changed is not encoded again."""
+        if not (slot and type(value) is list and len(value) >= _BLOCK and type(value[0]) in messages.SHAPES):
             return _pack(value)
-        encoded = [
-            template.encoded if template and template.matches(item) else _pack(item)
-            for item, template in zip(value, chain(known, repeat(None)), strict=False)
-        ]
-        return b"".join((wire.array_header(len(encoded)), *encoded))
+        memo = self.memos.of(slot.thread_id)
+        known, blocks, parts = memo.blocks.get(slot.name, {}), {}, [wire.array_header(len(value))]
+        for start in range(0, len(value), _BLOCK):
+            block = value[start : start + _BLOCK]
+            mark = messages.fingerprint(block) if len(block) == _BLOCK else None
+            if mark is None or (encoded := known.get(mark)) is None:
+                encoded = (packed := _pack(block))[wire.header(packed)[1] :]
+                # A node may have changed a message meanwhile.
+                mark = mark if mark and mark == messages.fingerprint(block) else None
+            parts.append(encoded)
+            if mark:
+                blocks[mark] = encoded
+        memo.blocks[slot.name] = blocks
+        self.memos.weigh(memo, ("blocks", slot.name), sum(map(len, blocks.values())))
+        return b"".join(parts)
 
     def _load_messages(self, data: bytes, start: int, slot: Slot, decoder: _Decoder) -> list[Any] | None:
         """A long list of messages, copied from the templates of the last one. None for any other value."""
@@ -149,8 +160,7 @@ class Codec:
         # History is read newest first, and the newest list is the one that the next turn needs.
         if templates != known[: len(templates)]:
             memo.templates[slot.name] = templates
-            memo.template_bytes[slot.name] = 2 * len(data) + _TEMPLATE_OVERHEAD * len(templates)
-            self.memos.weigh(memo)
+            self.memos.weigh(memo, ("templates", slot.name), 2 * len(data) + _TEMPLATE_OVERHEAD * len(templates))
         regular = list(filter(None, templates))
         if len(regular) == len(items):
             return messages.copies(regular)

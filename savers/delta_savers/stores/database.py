@@ -54,7 +54,7 @@ class Database:
                 return self.store.read(lambda tx: work(Reader(tx, self.codec, thread_id, memo.pieces)))
             return self.inspect(thread_id, work)
         finally:
-            self.codec.memos.weigh(memo)
+            self.codec.memos.weigh(memo, "pieces", memo.pieces.size)
 
     def inspect(self, thread_id: str, work: Callable[[Reader], T]) -> T:
         """Run `work` on one state of the thread, trusting nothing that this worker remembers of it."""
@@ -213,7 +213,7 @@ class Database:
                     raise
             else:
                 known.committed(batch)
-                memos.weigh(memo)
+                memos.weigh(memo, "pieces", memo.pieces.size)
                 return result
         raise AssertionError("a batch that needs no older piece cannot miss one")
 

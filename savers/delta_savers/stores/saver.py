@@ -1,7 +1,6 @@
 """A store as a LangGraph saver: objects and configs at the edge, bytes within."""
 
 import builtins
-import secrets
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
@@ -17,6 +16,7 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+from delta_cache.process import unique
 from delta_savers._plans import Plan, arun, awaitable, run, sync, work
 from delta_savers.codec.values import Codec, Slot
 from delta_savers.codec.wire import Blob
@@ -52,7 +52,7 @@ class StoreSaver(BaseCheckpointSaver[str]):
     def get_next_version(self, current: str | None, channel: None) -> str:
         # Two branches must never give a channel the same version, even if the program seeds `random`.
         number = 0 if current is None else int(str(current).partition(".")[0])
-        return f"{number + 1:032}.{secrets.randbelow(10**12):012}"
+        return f"{number + 1:032}.{unique().randrange(10**12):012}"
 
     def do(self, function: Callable[..., T], *args: Any) -> Plan[T]:
         result: T = yield work(self.database.store.blocking, function, *args)

@@ -6,10 +6,11 @@ import sqlite3
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from langgraph.checkpoint.sqlite import SqliteSaver as OfficialSaver
 
@@ -24,7 +25,13 @@ T = TypeVar("T")
 # Long, because converting or repacking a big thread holds the file's one write lock.
 BUSY_SECONDS = 600.0
 
-Job = tuple[Callable[[Tx], Any], Future[Any]]
+
+@dataclass(slots=True)
+class Job:
+    work: Callable[[Tx], Any]
+    done: bool = False
+    result: Any = None
+    error: BaseException | None = None
 
 
 class SqliteStore(Store):
@@ -64,9 +71,7 @@ class SqliteStore(Store):
         if not self._read_only:
             path.parent.mkdir(parents=True, exist_ok=True)
         uri = f"{path.as_uri()}?mode={'ro' if self._read_only else 'rwc'}"
-        return Pooled(
-            lambda: sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
-        )
+        return Pooled(partial(_connect, uri))
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -105,26 +110,26 @@ class SqliteStore(Store):
     def _quickly(self, key: Key, work: Callable[[Tx], T]) -> T:
         """Whoever gets the lock commits every waiting write, so that they share one fsync."""
         waiting = self._waiting()
-        done: Future[T] = Future()
-        waiting.append((work, done))
+        waiting.append(job := Job(work))
         with self._connections.write_lock:
-            if not done.done():
+            if not job.done:
                 self._commit_together([waiting.popleft() for _ in range(len(waiting))])
-        return done.result()
+        if job.error:
+            raise job.error
+        return cast(T, job.result)
 
     def _commit_together(self, jobs: list[Job]) -> None:
         try:
-            results = self.write((), lambda tx: [work(tx) for work, _ in jobs])
+            results = self.write((), lambda tx: [job.work(tx) for job in jobs])
         except BaseException as error:
-            if isinstance(error, Exception) and len(jobs) > 1:
-                for job in jobs:
+            for job in jobs:
+                if isinstance(error, Exception) and len(jobs) > 1:
                     self._commit_together([job])
-            else:
-                for _, done in jobs:
-                    done.set_exception(error)
+                else:
+                    job.done, job.error = True, error
         else:
-            for (_, done), result in zip(jobs, results, strict=True):
-                done.set_result(result)
+            for job, result in zip(jobs, results, strict=True):
+                job.done, job.result = True, result
 
     def enable_pieces(self) -> None:
         self._execute(CREATE_PIECES)
@@ -139,6 +144,17 @@ class SqliteStore(Store):
 
     def close(self) -> None:
         self._connections.close()
+
+
+def _connect(uri: str) -> sqlite3.Connection:
+    connection = sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+    # Larger pages take a snapshot in fewer system calls. Only a new file takes the size.
+    connection.execute("PRAGMA page_size = 16384")
+    # SQLite counts this limit in pages; keep the 4 MB that its default comes to.
+    connection.execute(
+        f"PRAGMA wal_autocheckpoint = {4_096_000 // connection.execute('PRAGMA page_size').fetchone()[0]}"
+    )
+    return connection
 
 
 def _set_up(connection: sqlite3.Connection) -> None:
