@@ -59,7 +59,7 @@ class Bench:
                 store,
                 *(_milliseconds(side.seconds) for side in sides),
                 f"{ratio:.2f}x",
-                _verdict(case.target, ratio >= case.target),
+                _verdict(case.target, ratio >= case.target) if case.target else "",
                 " / ".join(f"{side.peak_memory / 1e6:.0f}" for side in sides),
                 " / ".join(f"{side.stall * 1e3:.0f}" for side in sides) if case.use_async else "",
             )

@@ -14,8 +14,8 @@ SPEED = [
     *_turns("delta at 50", 3, frequency=50),
     *_turns("delta at 10, compact", 3, compact=True),
     *_turns("delta at 50, compact", 3, frequency=50, compact=True),
-    Case("invoke, full", 2, frequency=None),
-    Case("invoke, full, compact", 6, frequency=None, compact=True),
+    Case("invoke, full", 2, frequency=None, timed=60),
+    Case("invoke, full, compact", 6, frequency=None, compact=True, timed=60),
     Case("create_agent, delta at 10", 3, workload="create_agent"),
     Case("Deep Agents", 2, workload="deep_agent", frequency=50, timed=50),
     Case("Deep Agents, compact", 2, workload="deep_agent", frequency=50, timed=50, compact=True),
@@ -29,12 +29,14 @@ SPEED = [
     Case("in memory, invoke", 2.5, stores=("memory",)),
     Case("in memory, history", 2.5, "history", stores=("memory",)),
     Case("GatedSaver, no cache", 0.97, gated=True, timed=200),
+    Case("floor: no saver work at all", 0, floor="shared"),
+    Case("floor: only new message objects", 0, floor="copies"),
 ]
 
 # None of these may be slower than the official saver.
 UNTUNED = [
-    Case("2,000 turns, delta at 50", 1, frequency=50, turns=2000),
-    Case("2,000 turns, delta at 50, compact", 1, frequency=50, turns=2000, compact=True),
+    Case("2,000 turns, delta at 50", 1, frequency=50, turns=2000, seeded=1970, timed=40),
+    Case("2,000 turns, delta at 50, compact", 1, frequency=50, turns=2000, seeded=1970, timed=40, compact=True),
     Case("100 KB messages", 1, workload="big_messages", turns=60, timed=40),
     Case("100 KB messages, compact", 1, workload="big_messages", turns=60, timed=40, compact=True),
     Case("images", 1, workload="images", turns=100, timed=50),

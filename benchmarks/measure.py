@@ -15,7 +15,7 @@ import psycopg
 
 from benchmarks import savers
 from benchmarks.floor import Floor
-from benchmarks.workloads import WORKLOADS, fingerprint
+from benchmarks.workloads import WORKLOADS, fingerprint, transcript
 from delta_savers import GatedSaver
 
 SPAWN = multiprocessing.get_context("spawn")
@@ -38,7 +38,7 @@ class Case:
     gated: bool = False
     delay: bool = False
     crowd: int = 0
-    gc_threshold: int = 0
+    seeded: int = 0
     floor: str = ""
     stores: tuple = ("sqlite", "postgres")
 
@@ -119,9 +119,12 @@ class Side:
         await call
         self.result.seconds.append(time.perf_counter() - start)
 
-    async def grow(self, turns):
-        for turn in range(turns):
-            for thread in range(self.case.threads):
+    async def grow(self, turns, threads=1):
+        """The first `seeded` turns go in as one update, since playing thousands takes too long."""
+        if self.case.seeded:
+            await self.call("update_state", config(0), {"messages": transcript(self.case.seeded)}, "model")
+        for turn in range(self.case.seeded, turns):
+            for thread in range(threads):
                 await self.turn(turn, thread)
         gc.collect()
         self.result.stall = 0.0
@@ -129,14 +132,15 @@ class Side:
     async def turns(self):
         """The `timed` turns around turn number `turns`, taking the threads in rotation."""
         first = max(self.case.turns - self.case.timed // 2, 0)
-        await self.grow(first)
+        await self.grow(first, self.case.threads)
         for turn in range(first, first + self.case.timed):
             for thread in range(self.case.threads):
                 await self.timed(self.turn(turn, thread))
 
     async def sizes(self):
+        gc.set_threshold(200_000)  # nothing here is timed
         for turn in range(1, self.case.turns + 1):
-            await self.timed(self.turn(turn - 1))
+            await self.turn(turn - 1)
             if turn % 20 == 0 and (turn <= 200 or turn == self.case.turns):
                 self.result.sizes[turn] = savers.stored_bytes(self.database, self.saver)
 
@@ -178,7 +182,11 @@ class Side:
                 else:
                     list(pool.map(lambda each: self.app.invoke(*each), arguments))
 
-            for turn in range(case.turns - case.timed // 2):
+            await self.grow(first := case.turns - case.timed // 2 - 2)
+            with savers.ours(self.database) as copier:
+                for thread in range(1, case.threads):
+                    copier.copy_thread(*(config(n)["configurable"]["thread_id"] for n in (0, thread)))
+            for turn in (first, first + 1):
                 await together(turn)
             self.result.stall = 0.0
             for turn in range(case.turns - case.timed // 2, case.turns + case.timed // 2):
@@ -210,8 +218,6 @@ class Side:
                 await asyncio.sleep(0.005)
                 self.result.stall = max(self.result.stall, time.perf_counter() - self.baton.waited - start - 0.005)
 
-        if self.case.gc_threshold:
-            gc.set_threshold(self.case.gc_threshold)
         async with self.opened():
             if self.case.crowd:
                 _crowd(self.database, self.case.crowd)

@@ -25,13 +25,13 @@ from pydantic import BaseModel
 def _corpus(kind):
     """Python's reference manual, or its standard library's source, with runs of spaces squeezed out."""
     if kind == "prose":
-        text = " ".join(dict.fromkeys(topics.values()))
+        texts = dict.fromkeys(topics.values())
     else:
         root = Path(sysconfig.get_path("stdlib"))
         skipped = {"encodings", "pydoc_data", "site-packages", "test"}
         folders = [root, *(d for d in sorted(root.iterdir()) if d.name not in skipped and d.is_dir())]
-        text = " ".join(f.read_text("latin-1") for folder in folders for f in sorted(folder.glob("*.py")))
-    return re.sub(r"[ \t]+", " ", text.encode("ascii", "ignore").decode())
+        texts = (file.read_text("latin-1") for folder in folders for file in sorted(folder.glob("*.py")))
+    return " ".join(re.sub(r"[ \t]+", " ", text.encode("ascii", "ignore").decode()) for text in texts)
 
 
 def text(kind, start, length):
@@ -81,6 +81,17 @@ def coding_reply(messages):
 def search(query: str, start: int, length: int) -> str:
     """Search the code base."""
     return text("code", start, length)
+
+
+def transcript(turns):
+    """The messages of that many chat turns."""
+    messages = []
+    for turn in range(turns):
+        messages += [asked := question(turn), plan := chat_reply([asked])]
+        call = plan.tool_calls[0]
+        messages.append(ToolMessage(search.func(**call["args"]), tool_call_id=call["id"], id=f"result-{call['id']}"))
+        messages.append(chat_reply(messages[-3:]))
+    return messages
 
 
 class ScriptedModel(BaseChatModel):

@@ -188,7 +188,10 @@ def test_format_1_still_opens(tmp_path):
             for t in ("full", "delta", "pruned")
             for v in history(app, t).values()
         ]
-        assert hashlib.sha256(ascii(states).encode()).hexdigest() == "FIXTURE_DIGEST"
+        assert (
+            hashlib.sha256(ascii(states).encode()).hexdigest()
+            == "90b6932cd87f5e0b191eb1265c27eb4b407c8b186a3dcb1e799c6b4fa25eacfe"
+        )
         assert saver.verify() == []
         talk(app, 1, "delta")
         assert len(read(app, "delta")) == 22
