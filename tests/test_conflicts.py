@@ -163,3 +163,27 @@ def test_a_run_cannot_bring_back_part_of_a_deleted_thread(db, background, mode, 
         running.result()
     assert app.get_state(thread()).values == {}
     assert talk(app, 1) == read(app)
+
+
+def test_overlapping_runs_on_a_server_with_a_stricter_isolation_level(new_database, background):
+    postgres = new_database("postgres")
+    postgres.address = (
+        postgres.address.replace("options=", "options='-cdefault_transaction_isolation=serializable ") + "'"
+    )
+    test_of_overlapping_exit_runs_exactly_one_wins(
+        lambda graph: [postgres.open().attach(graph) for _ in range(3)], background
+    )
+
+
+@pytest.mark.parametrize("durability", ["async", "sync", "exit"])
+def test_a_thread_that_begins_with_a_command_reads_as_in_full_mode(db, durability):
+    for mode in ("full", "delta"):
+        app = db.open(mode).attach(line(echo), ("messages", "notes"))
+        app.invoke(Command(update={**say("hi"), "notes": ["note"]}), thread(mode), durability=durability)
+    saver = db.open()
+    app = saver.attach(line(echo), ("messages", "notes"))
+    full, delta = ([v for v in history(app, mode).values() if v["messages"]] for mode in ("full", "delta"))
+    assert delta == full and saver.verify() == []
+    saver.prune(["delta"])
+    assert list(history(app, "delta").values()) == full[:1]
+    assert len(db.open().base.database.store.read(lambda tx: tx.parents("delta"))) == 2

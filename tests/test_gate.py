@@ -10,6 +10,7 @@ from langgraph.channels.delta import DeltaChannel
 from langgraph.channels.ephemeral_value import EphemeralValue
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver as OfficialMemory
+from langgraph.graph import MessagesState
 
 from delta_savers import CheckpointModeMismatchError, GatedSaver, InMemorySaver
 from delta_savers.mode.marker import COUNTERS, MARKER
@@ -97,6 +98,16 @@ def test_an_ephemeral_channel_is_not_taken_for_a_delta_one(db):
     app = saver.attach(line(lambda _: {"hint": "x"}, echo, state=Fleeting))
     assert talk(app, 2) == read(app)
     assert saver.thread_mode("t") == "full"
+    app.update_state(thread(), say("edit"))
+    assert saver.prune(["t"]) == 8 and read(app)[-1] == "edit"
+
+
+def test_a_full_thread_that_another_graph_has_used_is_not_taken_for_a_delta_one(db):
+    saver = db.open("full")
+    noting = saver.attach(line(lambda _: {"notes": ["note"]}))
+    noting.invoke(say("a"), thread())
+    saver.attach(line(echo, state=MessagesState)).invoke(say("b"), thread())
+    assert noting.invoke(say("c"), thread())["notes"] == ["note", "note"]
 
 
 @pytest.mark.parametrize("durability", ["async", "sync", "exit"])

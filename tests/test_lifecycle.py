@@ -13,7 +13,7 @@ from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver as OfficialMemory
 from langgraph.graph import START, StateGraph, add_messages
-from langgraph.types import Command
+from langgraph.types import Command, interrupt
 
 from delta_savers import GatedSaver, SettingError, ThreadConflictError, UnsupportedError
 from delta_savers.mode.marker import MARKER
@@ -91,6 +91,20 @@ def test_convert_refuses_a_graph_that_lacks_a_channel_or_is_not_deterministic(db
         with pytest.raises(SettingError, match=found):
             busy.saver.convert("t", line(echo, state=state))
         assert db.dump() == before
+
+
+def test_convert_does_not_guess_the_reducer_of_a_graph_that_a_tool_calls(db):
+    saver = db.open()
+    newest_first = DeltaChannel(lambda state, writes: [note for write in writes[::-1] for note in write] + state)
+    nodes = lambda _: {"notes": ["second"]}, lambda _: {"notes": [interrupt("well?")]}
+    registry = {"hidden": line(*nodes, state=TypedDict("Hidden", {"notes": Annotated[list, newest_first]}))}
+    graph = line(lambda _: {"topic": registry["hidden"].invoke({"notes": ["first"]})["notes"]})
+    app = saver.attach(graph, CHANNELS)
+    app.invoke({"notes": ["root"]}, thread())
+    with pytest.raises(SettingError, match=r"'notes' in subgraph 'n0'.*subgraphs="):
+        saver.convert("t", graph)
+    saver.convert("t", graph, subgraphs={"n0": registry["hidden"]})
+    assert app.invoke(Command(resume="third"), thread())["topic"] == ["third", "second", "first"]
 
 
 @each_mode

@@ -239,3 +239,19 @@ assert app.get_state(thread()).values["counts"]["a"] == Allowed(n=1)
 def test_strict_msgpack_reaches_the_store_and_the_cache(tmp_path, redis_url):
     command = [sys.executable, "-c", STRICT, f"sqlite:///{tmp_path}/strict.db", redis_url]
     subprocess.run(command, env={**os.environ, "LANGGRAPH_STRICT_MSGPACK": "true"}, check=True)
+
+
+def test_history_of_a_chain_made_by_hand_with_no_versions_is_the_official_one(shared):
+    official, config = shared.official(), thread(checkpoint_ns="")
+    for step in range(5):
+        versions = {"b": step + 1}
+        config = official.put(config, {**empty_checkpoint(), "channel_versions": versions}, {}, versions)
+        official.put_writes(config, [("a", step), ("b", step)], "task")
+    found = [saver.get_delta_channel_history(config=config, channels=["a", "b"]) for saver in (official, shared.open())]
+    assert found[0] == found[1] and len(found[0]["a"]["writes"]) == 4
+
+
+def test_an_official_thread_that_began_with_a_command_opens(shared):
+    app = line(echo, state=delta_state(50), checkpointer=shared.official())
+    app.invoke(Command(update=say("hi")), thread())
+    assert history(shared.open().attach(app)) == history(app)

@@ -163,7 +163,7 @@ def postgres_url():
     if url := os.environ.get("TEST_POSTGRES_URL"):
         yield url
     elif _docker_answers():
-        from testcontainers.postgres import PostgresContainer
+        from testcontainers.community.postgres import PostgresContainer
 
         with PostgresContainer("postgres:16", driver=None) as container:
             yield container.get_connection_url()
@@ -177,7 +177,7 @@ def redis_url():
     if url := os.environ.get("TEST_REDIS_URL"):
         yield url
     elif _docker_answers():
-        from testcontainers.redis import RedisContainer
+        from testcontainers.community.redis import RedisContainer
 
         with RedisContainer("redis:7") as container:
             yield f"redis://{container.get_container_host_ip()}:{container.get_exposed_port(6379)}/0"

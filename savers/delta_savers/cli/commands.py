@@ -132,14 +132,20 @@ def verify(session: Session) -> None:
 def convert(
     session: Change,
     graph: Annotated[str, Option(help="module:attr of the graph that wrote the threads.")],
+    subgraph: Annotated[list[str] | None, Option(help="NAME=module:attr of a graph that a tool calls.")] = None,
     head_only: Annotated[bool, Option("--head-only", help="Keep only the latest checkpoint.")] = False,
     every: Every = False,
 ) -> None:
     """Rewrite delta threads in full mode."""
     saver, compiled = session.open(trusted=True), _graph(graph)
+    subgraphs = {name: _graph(reference) for name, _, reference in (given.rpartition("=") for given in subgraph or ())}
     ids = session.named(saver, every=every)
     saver = session.confirmed(saver, f"Convert {len(ids):,} threads", trusted=True)
-    rows = _each(ids, "converted", lambda t: saver.convert(t, compiled, head_only=head_only, dry_run=session.dry_run))
+    rows = _each(
+        ids,
+        "converted",
+        lambda t: saver.convert(t, compiled, subgraphs=subgraphs, head_only=head_only, dry_run=session.dry_run),
+    )
     session.finish(saver, rows, _total(rows, "converted"))
 
 

@@ -52,7 +52,8 @@ def taken(child: Record, parent: Record | None, channel: str) -> list[Write]:
     if parent is None:
         if child.parent_id and not child.holds(channel):
             raise broken(thread_id, child_id, f"its ancestor {child.parent_id} is missing")
-        if depends(child, channel):
+        # Step -1 never had an ancestor. Official savers leave a run that begins with a Command like this.
+        if depends(child, channel) and child.metadata.get("step") != -1:
             raise broken(thread_id, child_id, f"it has no value for {channel!r} and no ancestor")
         return []
     if not moved(child, parent, channel):

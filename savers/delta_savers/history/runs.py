@@ -68,6 +68,11 @@ class Run:
     def at(self, key: Key) -> Superstep:
         return self.steps.setdefault(key, Superstep())
 
+    def command_before(self, first: Key) -> Key | None:
+        """Where a run that began a thread with a `Command` put its update: on a checkpoint that is never saved."""
+        earlier = (key for key in list(self.steps) if key[:2] == first[:2] and key.id < first.id)
+        return next((key for key in earlier if NULL_TASK_ID in self.at(key).tasks()), None)
+
 
 class Runs:
     """Every call of one run carries the same `metadata` object in its config, and no other run's does."""

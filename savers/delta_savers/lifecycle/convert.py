@@ -1,6 +1,6 @@
 """Turning a delta thread into a full one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -14,6 +14,7 @@ from delta_savers.codec import wire
 from delta_savers.codec.values import Slot
 from delta_savers.codec.wire import MSGPACK, Blob
 from delta_savers.errors import SettingError
+from delta_savers.history.stubs import stubs_among
 from delta_savers.lifecycle import prune, rewrite
 from delta_savers.lifecycle.rewrite import Rewriter
 from delta_savers.mode import attach
@@ -27,27 +28,35 @@ from delta_savers.stores.saver import load_history
 
 Reducers = dict[str, BaseChannel[Any, Any, Any]]
 
+_WITNESSES = 8
 
-def reducers(graph: Graph, ns: str) -> Reducers:
-    """The reducer channels that LangGraph reads this namespace with: its subgraph's, if it can find one."""
-    found = next(graph.get_subgraphs(namespace=recast_checkpoint_ns(ns), recurse=True), None) if ns else None
-    owner = found[1] if found and isinstance(found[1], Pregel) else graph
-    return {
+
+def reducers(graph: Graph, subgraphs: Mapping[str, Graph], ns: str) -> Reducers:
+    """The reducer channels of the graph that wrote this namespace."""
+    name = recast_checkpoint_ns(ns)
+    owner = subgraphs.get(name) or dict(graph.get_subgraphs(recurse=True)).get(name) if ns else graph
+    specs: Reducers = {
         # The same ids as the thread showed in delta mode, for messages that were stored without one.
-        name: delta_messages() if attach.is_plain_add_messages(channel) else channel
-        for name, channel in owner.channels.items()
-        if isinstance(channel, DeltaChannel | BinaryOperatorAggregate)
+        channel: delta_messages() if attach.is_plain_add_messages(spec) else spec
+        for channel, spec in (owner if isinstance(owner, Pregel) else graph).channels.items()
+        if isinstance(spec, DeltaChannel | BinaryOperatorAggregate)
     }
+    # LangGraph cannot find a graph that a tool calls. It can be trusted to share only an agent's stock reducers.
+    return specs if isinstance(owner, Pregel) else {ch: spec for ch, spec in specs.items() if _is_stock(spec)}
+
+
+def _is_stock(spec: object) -> bool:
+    module = getattr(getattr(spec, "reducer", None), "__module__", "")
+    return module.partition(".")[0] in ("delta_savers", "deepagents", "langgraph")
 
 
 def _replayed(reader: Reader, record: Record, specs: Reducers) -> dict[str, Blob]:
     key = record.key
     named = [ch for ch in counted(record.metadata) if ch in record.versions] + record.snapshots()
     if lacking := [channel for channel in named if channel not in specs]:
-        raise SettingError(
-            f"Thread {key.thread_id}: the graph has no reducer for channel {lacking[0]!r}"
-            f"{f' in namespace {key.ns!r}' if key.ns else ''}. Pass the graph that wrote the thread."
-        )
+        name = recast_checkpoint_ns(key.ns)
+        where = f" in subgraph {name!r}. If a tool calls it, pass subgraphs={{{name!r}: ...}}" if key.ns else ""
+        raise SettingError(f"Thread {key.thread_id}: the graph has no reducer for channel {lacking[0]!r}{where}.")
     channels = [channel for channel in specs if channel in record.versions and not record.holds(channel)]
     return {
         ch: reader.codec.dump(
@@ -88,8 +97,11 @@ def _check(reader: Reader, key: Key, expected: dict[str, Blob]) -> None:
 
 def _convert_namespace(reader: Reader, keys: Sequence[Key], specs: Reducers, rewriter: Rewriter | None) -> int:
     """Oldest first, so that each checkpoint is one step from a whole value."""
-    head = reader.get(keys[-1])
-    head_before = _replayed(reader, head, specs) if head else {}
+    # The newest value of each channel that has to be replayed, as the thread gives it before any change.
+    before: dict[str, tuple[Key, Blob]] = {}
+    for record in map(reader.open, reader.pages(keys[::-1][:_WITNESSES], 1)) if rewriter else ():
+        if not counted(record.metadata).keys() <= before.keys():
+            before = {ch: (record.key, blob) for ch, blob in _replayed(reader, record, specs).items()} | before
     converted = 0
     for record in map(reader.open, reader.pages(keys, 1)):
         replayed = _replayed(reader, record, specs)
@@ -102,23 +114,31 @@ def _convert_namespace(reader: Reader, keys: Sequence[Key], specs: Reducers, rew
                 record.metadata = metadata
                 rewriter.row(record)
                 _check(reader, record.key, replayed)
-    if rewriter:
-        _check(reader, keys[-1], head_before)
+    for channel, (key, blob) in before.items():
+        _check(reader, key, {channel: blob})
     return converted
 
 
-def convert(reader: Reader, graph: Graph, whole: bool, compact: bool, head_only: bool, dry_run: bool) -> int:
+def convert(
+    reader: Reader,
+    graph: Graph,
+    subgraphs: Mapping[str, Graph],
+    whole: bool,
+    compact: bool,
+    head_only: bool,
+    dry_run: bool,
+) -> int:
     """Returns how many checkpoints were rewritten."""
     if head_only and not dry_run:
         prune.prune(reader, whole, 1)
     compact = compact or bool(reader.tx.piece_refs(reader.thread_id))
     rewriter = None if dry_run else Rewriter(reader, whole, compact)
     keys = rewrite.oldest_first(reader)
-    stubs = prune.stubs_among(reader, keys)
+    stubs = stubs_among(reader, keys)
     skipped = stubs | (prune.doomed_by_prune(reader, 1) if head_only and dry_run else set())
     real = sorted((key for key in keys if key not in skipped), key=lambda key: key.ns)
     converted = sum(
-        _convert_namespace(reader, list(held), reducers(graph, ns), rewriter)
+        _convert_namespace(reader, list(held), reducers(graph, subgraphs, ns), rewriter)
         for ns, held in groupby(real, lambda key: key.ns)
     )
     if converted and not dry_run:

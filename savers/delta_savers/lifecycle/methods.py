@@ -3,7 +3,7 @@
 import builtins
 import sys
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -209,15 +209,31 @@ class Lifecycle(BaseCheckpointSaver[Any]):
     delete_for_runs, adelete_for_runs = sync(_delete_for_runs), awaitable(_delete_for_runs)
 
     def _convert(
-        self, thread_id: str, graph: attach.Graph, *, head_only: bool = False, dry_run: bool = False
+        self,
+        thread_id: str,
+        graph: attach.Graph,
+        *,
+        subgraphs: Mapping[str, attach.Graph] | None = None,
+        head_only: bool = False,
+        dry_run: bool = False,
     ) -> Plan[int]:
         """Rewrite a delta thread in full mode, with the graph's reducers. Returns how many checkpoints changed."""
-        attach.declared_deltas(graph)
-        allowed = set().union(*map(graph_allowlist, attach.graphs(graph)))
+        allowed: set[tuple[str, ...]] = set()
+        for given in (graph, *(subgraphs or {}).values()):
+            attach.declared_deltas(given)
+            allowed.update(*map(graph_allowlist, attach.graphs(given)))
         core = self._ours("convert")
         core = core.with_allowlist(allowed) if allowed else core  # type: ignore[assignment]
         whole, compact = core.database.store.whole_rows, core.database.compact
-        work = partial(convert.convert, graph=graph, whole=whole, compact=compact, head_only=head_only, dry_run=dry_run)
+        work = partial(
+            convert.convert,
+            graph=graph,
+            subgraphs=subgraphs or {},
+            whole=whole,
+            compact=compact,
+            head_only=head_only,
+            dry_run=dry_run,
+        )
         return self._apply(core, checked_text("thread_id", thread_id), work, dry_run)
 
     convert, aconvert = sync(_convert), awaitable(_convert)

@@ -4,35 +4,35 @@ import json
 import secrets
 import uuid
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from langgraph.checkpoint.serde.types import TASKS
 
 from delta_savers._upstream import is_exit_task
 from delta_savers.errors import ThreadConflictError
 from delta_savers.history import chain
+from delta_savers.history.stubs import new_stub, stubs_among
 from delta_savers.lifecycle import rewrite
 from delta_savers.lifecycle.rewrite import ROWS_AT_ONCE, Rewriter
-from delta_savers.mode.marker import MARKER, STUB, counted
+from delta_savers.mode.marker import counted, delta_channels
 from delta_savers.stores.layout import Record
 from delta_savers.stores.reader import Reader
 from delta_savers.stores.rows import Key, Write
 
-# A stub's id sorts below every real one, so that it is never the latest.
-_STUB_PREFIX = "00000000-"
 
-
-def stubs_among(reader: Reader, keys: Iterable[Key]) -> set[Key]:
-    likely = [key for key in keys if key.id.startswith(_STUB_PREFIX)]
-    return {row.key for row in reader.pages(likely, ROWS_AT_ONCE) if STUB in json.loads(row.metadata)}
-
-
-def replayed_channels(record: Record) -> list[str]:
-    """The channels whose value at this checkpoint comes, or may come, from its ancestors."""
-    names: Iterable[str] = counted(record.metadata)
-    if not names and record.metadata.get("source") != "loop":
-        # langgraph 1.2 wrote some checkpoints that do not name their delta channels.
-        names = (name for name in record.versions if not name.startswith(("__", "branch:", "join:")))
+def _replayed_channels(reader: Reader, record: Record) -> list[str]:
+    """The channels whose value at this checkpoint comes from its ancestors."""
+    # langgraph 1.2's updates do not name their delta channels, but the run before them does.
+    naming, seen = record, {record.key.id}
+    while not counted(naming.metadata) and naming.metadata.get("source") != "loop":
+        if (
+            not naming.parent_id
+            or naming.parent_id in seen
+            or not (row := reader.tx.get(record.key.at(naming.parent_id)))
+        ):
+            return [ch for ch in record.versions if not (record.holds(ch) or ch.startswith(("__", "branch:", "join:")))]
+        seen.add((naming := reader.open(row)).key.id)
+    names = [*delta_channels(naming.metadata, naming.inline), *naming.snapshots()]
     return [name for name in names if name in record.versions and not record.holds(name)]
 
 
@@ -105,29 +105,18 @@ def _stub(reader: Reader, record: Record) -> Record | None:
 
     Keeping the ancestors themselves would keep checkpoints that cannot be read, for lack of their own.
     """
-    traces = reader.traces(record.key, channels) if (channels := replayed_channels(record)) else {}
+    traces = reader.traces(record.key, channels) if (channels := _replayed_channels(reader, record)) else {}
     needed = {channel: chain.fold(trace.steps) for channel, trace in traces.items()}
     needed = {ch: s for ch, s in needed.items() if s.seed or s.writes or ch in counted(record.metadata)}
     if not needed:
         return None
-    stub_id, task_id = _STUB_PREFIX + str(uuid.uuid4())[len(_STUB_PREFIX) :], str(uuid.uuid4())
     versions = {
         ch: f"{0:032}.{secrets.randbelow(10**12):012}" if step.writes else record.versions[ch]
         for ch, step in needed.items()
         if step.seed or not step.writes
     }
     writes = [(channel, blob) for channel, step in needed.items() for _, blob in step.writes]
-    return Record(
-        record.key.at(stub_id),
-        None,
-        {STUB: True, "step": -2, "parents": {}, **{k: v for k, v in record.metadata.items() if k == MARKER}},
-        {
-            **record.head,
-            "id": stub_id,
-            "channel_values": {},
-            "channel_versions": versions,
-            "versions_seen": {},
-        },
-        {channel: step.seed for channel, step in needed.items() if step.seed},
-        [Write("", task_id, idx, channel, blob) for idx, (channel, blob) in enumerate(writes)],
-    )
+    stub, task_id = new_stub(record, versions), str(uuid.uuid4())
+    stub.values = {channel: step.seed for channel, step in needed.items() if step.seed}
+    stub.writes = [Write("", task_id, idx, channel, blob) for idx, (channel, blob) in enumerate(writes)]
+    return stub

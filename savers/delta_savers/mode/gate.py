@@ -18,6 +18,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from delta_cache import Cache
 from delta_savers._plans import Plan, awaitable, sync, work
+from delta_savers._upstream import DeltaSnapshot
 from delta_savers.errors import CheckpointModeMismatchError, SettingError
 from delta_savers.history.cached import CachedHistorySaver
 from delta_savers.history.runs import is_graph_run
@@ -161,12 +162,16 @@ class GatedSaver(Wrapper):
     put_writes, aput_writes = sync(_put_writes), awaitable(_put_writes)
 
     def _history(self, *, config: RunnableConfig, channels: Sequence[str]) -> Plan[Mapping[str, DeltaChannelHistory]]:
+        if self._mode == "delta":
+            return (yield from super()._history(config=config, channels=channels))
+        found = yield from self._get_tuple(config)
+        histories = yield from super()._history(config=config, channels=channels)
         # Some heads that langgraph 1.2 wrote show no sign of delta but this: a value has to be replayed.
-        if self._mode == "full" and (found := (yield from self._get_tuple(config))):
-            absent = found.checkpoint["channel_versions"].keys() - found.checkpoint["channel_values"].keys()
-            if not absent.isdisjoint(channels):
+        for channel, history in histories.items():
+            replays = history["writes"] or type(history.get("seed")) is DeltaSnapshot
+            if found and replays and channel not in found.checkpoint["channel_values"]:
                 raise self._refuse(config)
-        return (yield from super()._history(config=config, channels=channels))
+        return histories
 
     get_delta_channel_history, aget_delta_channel_history = sync(_history), awaitable(_history)
 

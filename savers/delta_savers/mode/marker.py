@@ -9,7 +9,7 @@ Mode = Literal["full", "delta"]
 
 MARKER = "deerflow_checkpoint_channel_mode"
 COUNTERS = "counters_since_delta_snapshot"
-# Marks the hidden ancestor that `prune` leaves. LangGraph never copies a `__` key from a caller's config.
+# Marks a hidden parent. LangGraph never copies a `__` key from a caller's config.
 STUB = "__pruned_history"
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Self, TypeVar
 
+from delta_savers._upstream import NULL_TASK_ID
 from delta_savers.codec import frames
 from delta_savers.codec.packer import Packer
 from delta_savers.codec.pieces import Batch, Known
@@ -13,6 +14,7 @@ from delta_savers.errors import BrokenHistoryError, StorageError
 from delta_savers.history import conflicts
 from delta_savers.history.chain import Step, Trace
 from delta_savers.history.runs import Run, Runs, Superstep
+from delta_savers.history.stubs import new_stub
 from delta_savers.mode.marker import STUB, counted
 from delta_savers.stores import layout
 from delta_savers.stores.layout import Pack, Record
@@ -137,8 +139,10 @@ class Database:
         `moved` is the channels whose version differs from the parent's. Only a run's word is taken for it.
         """
         self.require_writable()
-        key, parent = record.key, record.key.at(record.parent_id or "")
         deltas = counted(record.metadata)
+        if run and not record.parent_id and deltas.keys() & moved:
+            self._adopt_command(record, run)
+        key, parent = record.key, record.key.at(record.parent_id or "")
         step = run.steps.pop(parent, Superstep()) if run else None
         channels = [ch for ch in deltas if ch in moved and not record.holds(ch)]
         expected = sum(map(len, step.expected(channels).values())) if step else 0
@@ -172,6 +176,20 @@ class Database:
             if not record.holds(channel) and (writes or channel not in moved):
                 steps[channel] = Step(key.id, record.parent_id if channel in record.versions else None, None, writes)
         return steps
+
+    def _adopt_command(self, first: Record, run: Run) -> None:
+        """Give a thread's first checkpoint a stub for a parent, if it is made of writes that would have no home."""
+        if (unsaved := run.command_before(first.key)) is None:
+            return
+        stub = new_stub(first, {})
+
+        def move_writes(reader: Reader) -> None:
+            reader.tx.put_row(layout.to_row(stub, self.codec, self.store.whole_rows, None))
+            reader.tx.put_writes(stub.key, reader.tx.writes(unsaved), False)
+            reader.tx.delete_tasks(unsaved, [NULL_TASK_ID])
+
+        self.write(unsaved.thread_id, move_writes)
+        first.parent_id, run.steps[stub.key] = stub.key.id, run.steps.pop(unsaved)
 
     def _plain(self, key: Key, writes: list[Write]) -> list[Write]:
         if any(frames.is_compact(write.blob) for write in writes):

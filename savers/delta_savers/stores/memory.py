@@ -212,6 +212,8 @@ class MemoryTx(Tx):
     def delete_tasks(self, key: Key, task_ids: Collection[str]) -> None:
         writes = self._at(key).writes
         writes[key.id] = tuple(packed for packed in writes.get(key.id, ()) if unpackb(packed)[1] not in task_ids)
+        if not writes[key.id]:
+            del writes[key.id]
 
     def delete_thread(self, thread_id: str) -> None:
         self.threads.pop(thread_id, None)

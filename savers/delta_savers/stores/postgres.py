@@ -52,6 +52,8 @@ class PostgresStore(Store):
                     SELECT 1 FROM pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals))
                 FROM {migrations} ORDER BY v LIMIT 1"""
             )[0]
+            # At a stricter level, a statement would not see what the one before it waited for.
+            self._can_guard = tx.sql("SELECT current_setting('transaction_isolation')") == [("read committed",)]
             # A pooler such as PgBouncer makes up the process id, and may lose prepared statements.
             self._connections.prepare = backend_pid == info.backend_pid
         # The default, pglz, takes longer over a snapshot than all the rest of a turn.
@@ -139,13 +141,13 @@ class PostgresStore(Store):
     def try_writes(
         self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch
     ) -> int | None:
-        if len(writes) + len(batch.new) > guarded.MAX_ROWS:
+        if not self._can_guard or len(writes) + len(batch.new) > guarded.MAX_ROWS:
             return super().try_writes(key, writes, overwrite, rivals, batch)
         ((allowed, stored),) = self._guarded(key, *guarded.writes(key, writes, overwrite, rivals, batch))
         return stored if allowed else None
 
     def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> list[Write] | None:
-        if len(row.blobs) + len(batch.new) > guarded.MAX_ROWS:
+        if not self._can_guard or len(row.blobs) + len(batch.new) > guarded.MAX_ROWS:
             return super().try_row(row, channels, expected, batch)
         found = self._guarded(row.key.at(row.parent_id or ""), *guarded.row(row, channels, expected, batch))
         return sorted(to_write(*columns[1:]) for columns in found if columns[2] is not None) if found[0][0] else None

@@ -63,7 +63,8 @@ _CHAIN = f"""WITH RECURSIVE picked AS (
         UNION
         SELECT p.*, c.open, ARRAY(
             SELECT name FROM unnest(c.open) name
-            WHERE p.checkpoint -> 'channel_versions' -> name IS NOT NULL
+            WHERE (p.checkpoint -> 'channel_versions' -> name IS NOT NULL
+                   OR c.checkpoint -> 'channel_versions' -> name IS NULL)
             AND p.checkpoint -> 'channel_values' -> name IS NULL
             AND (SELECT type FROM {{blobs}} WHERE {_SAME_NS} AND channel = name
                  AND version = p.checkpoint -> 'channel_versions' ->> name AND type <> 'empty') IS NULL)
