@@ -80,7 +80,8 @@ def test_convert_can_keep_only_the_head(db):
 
 
 def test_convert_refuses_a_graph_that_lacks_a_channel_or_is_not_deterministic(db):
-    busy = Busy(db)
+    saver = db.open()
+    talk(saver.attach(line(lambda _: {"notes": ["note"]}, echo), CHANNELS), 3)
     random = DeltaChannel(lambda state, writes: [*state, *(uuid.uuid4().hex for _ in writes)])
     before = db.dump()
     for fields, found in [
@@ -89,7 +90,7 @@ def test_convert_refuses_a_graph_that_lacks_a_channel_or_is_not_deterministic(db
     ]:
         state = TypedDict("Other", {"messages": Annotated[list, add_messages], **fields})
         with pytest.raises(SettingError, match=found):
-            busy.saver.convert("t", line(echo, state=state))
+            saver.convert("t", line(echo, state=state))
         assert db.dump() == before
 
 
