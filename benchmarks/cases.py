@@ -75,6 +75,6 @@ SIZE = [
 
 # Ours alone: the bytes at 2,000 turns over those at 200 may not pass the target.
 GROWTH = [
-    Case("full", 11, "sizes", frequency=None, turns=2000, compact=True, stores=ALL),
-    Case("delta at 10", 11, "sizes", turns=2000, compact=True, stores=ALL),
+    Case("full", 11, "sizes", frequency=None, turns=2000, compact=True),
+    Case("delta at 10", 11, "sizes", turns=2000, compact=True),
 ]

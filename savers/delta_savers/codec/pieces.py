@@ -16,6 +16,8 @@ Ref = tuple[int, int]
 Parts = list[Any]
 
 _MAX_LISTS = 48
+_MAX_TEXT_BYTES = 48 * 2**20
+_TEXT_OVERHEAD = 250
 
 
 class Packed(NamedTuple):
@@ -81,8 +83,13 @@ class Known:
         return self._text_bytes + sum(chains.values()) + sum(8 * len(listing.atoms) for listing in listings)
 
     def add_text(self, ref: Ref, text: bytes) -> None:
-        self.texts[ref], self.text_refs[text] = text, ref
-        self._text_bytes += len(text) + 250
+        if ref not in self.texts:
+            self.texts[ref], self.text_refs[text] = text, ref
+            self._text_bytes += len(text) + _TEXT_OVERHEAD
+        while self._text_bytes > _MAX_TEXT_BYTES:
+            oldest = self.texts.pop(next(iter(self.texts)))
+            self.text_refs.pop(oldest, None)
+            self._text_bytes -= len(oldest) + _TEXT_OVERHEAD
 
     def add_list(self, listing: Listing, supersedes: Ref | None) -> None:
         if supersedes:

@@ -10,6 +10,7 @@ from delta_savers.codec import frames
 from delta_savers.codec.packer import Packer
 from delta_savers.codec.pieces import Batch, Known
 from delta_savers.codec.values import Codec
+from delta_savers.codec.wire import Blob
 from delta_savers.errors import BrokenHistoryError, StorageError
 from delta_savers.history import conflicts
 from delta_savers.history.chain import Step, Trace
@@ -23,6 +24,8 @@ from delta_savers.stores.rows import Key, Query, Rivals, Row, Store, Write
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_WORTH_A_READ = 4096
 
 
 class _PiecesGone(Exception):
@@ -204,8 +207,7 @@ class Database:
         key, known = record.key, self.codec.memos.of(record.key.thread_id).pieces
         if not record.parent_id or known.tips.get(key.ns) == record.parent_id:
             return known
-        large = [ch for ch, value in record.values.items() if len(value[1]) > 4096]
-        if not large:
+        if all(isinstance(value, Blob) and len(value.data) < _WORTH_A_READ for value in record.values.values()):
             return None
         with suppress(BrokenHistoryError):
             parent = self.get(key.at(record.parent_id))
