@@ -1,4 +1,4 @@
-"""Compare our savers with the official ones: `python -m benchmarks [speed] [size] [untuned] [--only TEXT]`."""
+"""Compare our savers with the official ones: `python -m benchmarks [speed] [size] [growth] [untuned] [--only TEXT]`."""
 
 import argparse
 import statistics
@@ -79,6 +79,8 @@ class Bench:
             from benchmarks import plot
 
             plot.draw(curves, plot_path)
+
+    def growth(self):
         _heading("Growth, compact", "mode", "store", "MB at 200 turns", "MB at 2,000", "growth", "limit")
         for case, store in self.each("Growth", cases.GROWTH):
             sizes = self.run(case, store, [True])[0].sizes
@@ -108,12 +110,12 @@ def _heading(title, *columns):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", default=["speed", "size"], help="speed, size, untuned")
+    parser.add_argument("suites", nargs="*", default=["speed", "size"], help="speed, size, growth, untuned")
     parser.add_argument("--only", action="append", help="only the cases whose name has this text")
     parser.add_argument("--store", action="append", choices=cases.ALL)
     parser.add_argument("--plot", help="where to save the plot of bytes against turns")
     arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - {"speed", "size", "untuned"}:
+    if unknown := set(arguments.suites) - {"speed", "size", "growth", "untuned"}:
         parser.error(f"unknown suite: {', '.join(unknown)}")
     with servers.postgres_url() as postgres_url, servers.redis_url() as redis_url:
         bench = Bench(postgres_url, redis_url, arguments.only, arguments.store or cases.ALL)
@@ -121,6 +123,8 @@ def main():
             bench.speed("Speed", cases.SPEED)
         if "size" in arguments.suites:
             bench.size(arguments.plot)
+        if "growth" in arguments.suites:
+            bench.growth()
         if "untuned" in arguments.suites:
             bench.speed("Cases that were not tuned for", cases.UNTUNED)
 

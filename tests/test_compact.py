@@ -109,6 +109,14 @@ def test_both_formats_mix_in_one_thread_and_repack_goes_either_way(packed, mode,
     assert packed.open(mode).attach(chat(None)).get_state(thread()).values == live
 
 
+def test_a_value_that_does_not_change_is_still_found(packed):
+    app = packed.open().attach(line(echo))
+    app.invoke({**say("first"), "topic": {"kept": long_text(0)}}, thread())
+    talk(app, 2)
+    packed.open().prune(["t"])
+    assert packed.open().attach(app).get_state(thread()).values["topic"] == {"kept": long_text(0)}
+
+
 @each_mode
 def test_the_official_savers_fail_loudly(packed_disk, mode):
     app = packed_disk.open(mode).attach(line(echo))

@@ -143,10 +143,11 @@ class Machine(RuleBasedStateMachine):
         self.saver = self.database.open(cache=self.cache, snapshot_frequency=self.frequency)
         return self.saver.attach(self.ours.graph, ("messages", "notes"))
 
-    @initialize(frequency=st.sampled_from([1, 2, 3, 7, 1000]))
-    def start(self, frequency):
+    @initialize(frequency=st.sampled_from([7, 1, 2, 3, 1000]), kind=st.sampled_from(KINDS), durability=durabilities)
+    def start(self, frequency, kind, durability):
         self.frequency = frequency
         self.ours.app, self.other_worker = self.worker(), self.worker()
+        self.turn(kind, durability, False)
 
     def input(self, kind):
         return {"messages": [HumanMessage(f"u{self.turns}", id=f"u{self.turns}")], "kind": kind, "turn": self.turns}
@@ -277,7 +278,7 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.timeout(0 if LONG else 300)
 def test_delta_answers_equal_full_answers(db, cache, request):
     tally = Counter()
-    examples = int(os.environ.get("EXAMPLES", 60 if LONG else 3))
+    examples = int(os.environ.get("EXAMPLES", 60 if LONG else 5))
     seeded = seed(f"{request.node.name}{os.environ.get('SEED', '')}")(lambda: Machine(db, cache, tally))
     run_state_machine_as_test(
         seeded, settings=settings(max_examples=examples, phases=[Phase.generate], stateful_step_count=12)

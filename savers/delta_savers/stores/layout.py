@@ -1,5 +1,6 @@
 """Checkpoints to rows and back, in the official layouts and the compact one."""
 
+import base64
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,12 +18,14 @@ from delta_savers.codec.values import Codec
 from delta_savers.codec.wire import MSGPACK, Blob
 from delta_savers.errors import DeltaSaverError, StorageError, broken
 from delta_savers.limits import checked_json
+from delta_savers.mode.marker import counted, without
 from delta_savers.stores.rows import Key, Row, Write
 
 Value = Blob | Packed
 Pack = Callable[[Blob], Packed] | None
 
 _MAX_INLINE_TEXT = 256
+_PACKED = "delta_compact"
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, UnpackException, zstandard.ZstdError)
 
 
@@ -37,6 +40,8 @@ class Record:
     """The checkpoint, holding only the values that the layout keeps inline."""
     values: dict[str, Value] = field(default_factory=dict)
     writes: list[Write] = field(default_factory=list)
+    carried: set[str] = field(default_factory=set)
+    """Channels left out of `values` because the store has their blobs already."""
 
     @property
     def inline(self) -> dict[str, Any]:
@@ -98,8 +103,36 @@ def to_row(record: Record, codec: Codec, whole: bool, pack: Pack) -> Row:
         return Row(record.key, record.parent_id, metadata, codec.seal(body), {}, [])
     # The official Postgres saver finds snapshots by this inline `true`.
     head = {**record.head, "channel_values": record.inline | dict.fromkeys(record.snapshots(), True)}
+    head = _compact_head(head, record) if pack else head
     blobs = {(ch, str(record.versions[ch])): store_value(blob, codec, pack) for ch, blob in values.items()}
     return Row(record.key, record.parent_id, metadata, checked_json("checkpoint", head), blobs, [])
+
+
+def _compact_head(head: dict[str, Any], record: Record) -> dict[str, Any]:
+    """Leave as JSON only what SQL looks at, ours and that of the official `prune`."""
+    deltas = counted(record.metadata)
+    if not deltas and record.metadata.get("source") != "loop":
+        deltas = record.versions  # it may have delta channels that it does not name
+    looked_at = {*record.values, *record.carried, *deltas}
+    versions = {ch: version for ch, version in record.versions.items() if ch in looked_at}
+    rest = {**without(head, "v", "channel_values"), "channel_versions": without(record.versions, *versions)}
+    kind, data = frames.frame(rest)
+    clear = without(head, *rest)
+    # With `versions_seen` there, an official saver gets as far as the error that names the format.
+    return {
+        **clear,
+        "channel_versions": versions,
+        "versions_seen": {},
+        _PACKED: [kind, base64.b64encode(data).decode()],
+    }
+
+
+def _whole_head(head: dict[str, Any]) -> dict[str, Any]:
+    if _PACKED not in head:
+        return head
+    kind, text = head.pop(_PACKED)
+    rest = frames.unframe(Blob(kind, base64.b64decode(text)))
+    return {**head, **rest, "channel_versions": rest["channel_versions"] | head["channel_versions"]}
 
 
 def _compact_body(head: dict[str, Any], values: dict[str, Blob], codec: Codec, pack: Callable[[Blob], Packed]) -> Blob:
@@ -122,7 +155,7 @@ def _body(head: dict[str, Any], values: dict[str, Blob], codec: Codec) -> Blob:
 def to_record(row: Row, codec: Codec) -> Record:
     with reading(row.key):
         if isinstance(row.body, str):
-            head = json.loads(row.body)
+            head = _whole_head(json.loads(row.body))
             values = {channel: open_value(blob, codec) for (channel, _), blob in row.blobs.items()}
             inline = head.get("channel_values") or {}
             head["channel_values"] = {ch: value for ch, value in inline.items() if ch not in values}

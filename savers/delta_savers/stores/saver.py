@@ -162,6 +162,8 @@ class StoreSaver(BaseCheckpointSaver[str]):
                     record.inline[channel] = value
             elif not run or database.store.whole_rows or channel in new_versions or _is_scalar(value):
                 record.values[channel] = database.codec.dump(value, f"channel {channel!r}", Slot(*key[:2], channel))
+            else:
+                record.carried.add(channel)
         if run:
             run.delta_channels.update(delta_channels(metadata, checkpoint["channel_values"]))
         continues = is_graph_run(config) and not versions.keys() <= new_versions.keys()
