@@ -1,9 +1,9 @@
 """Not a saver to use: it stores nothing. It shows the least that a turn can cost with any saver."""
 
-import ormsgpack
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, copy_checkpoint
 
-from delta_savers.codec import messages
+from delta_savers.codec.values import Codec
+from delta_savers.codec.wire import MSGPACK, Blob, array_header
 
 
 class Floor(BaseCheckpointSaver):
@@ -11,16 +11,18 @@ class Floor(BaseCheckpointSaver):
 
     def __init__(self, copies):
         super().__init__()
-        self.copies, self.last, self.templates = copies, None, []
+        self.copies, self.last, self.encoded = copies, None, []
+        self.codec = Codec(self.serde)
 
     def get_tuple(self, config):
         if self.last is None:
             return None
         checkpoint = copy_checkpoint(self.last.checkpoint)
         if self.copies:
-            added = checkpoint["channel_values"]["messages"][len(self.templates) :]
-            self.templates += [messages.template(ormsgpack.packb(messages.encode(message))) for message in added]
-            checkpoint["channel_values"]["messages"] = messages.copies(self.templates)
+            items = checkpoint["channel_values"]["messages"]
+            self.encoded += [self.codec.dump(message, "a message").data for message in items[len(self.encoded) :]]
+            blob = Blob(MSGPACK, b"".join([array_header(len(items)), *self.encoded]))
+            checkpoint["channel_values"]["messages"] = self.codec.load(blob, ("", "", "messages"))
         return self.last._replace(checkpoint=checkpoint)
 
     def put(self, config, checkpoint, metadata, new_versions):

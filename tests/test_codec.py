@@ -6,6 +6,7 @@ import datetime
 import enum
 import uuid
 
+import msgpack
 import ormsgpack
 import pytest
 from hypothesis import given, settings
@@ -16,7 +17,7 @@ from pydantic import BaseModel
 
 from delta_savers._upstream import DeltaSnapshot
 from delta_savers.codec import messages
-from delta_savers.codec.values import Codec, Slot
+from delta_savers.codec.values import Codec
 from delta_savers.codec.wire import Blob
 from tests.conftest import EFFORT
 from tests.support.strategies import builds
@@ -24,7 +25,7 @@ from tests.support.strategies import builds
 pytestmark = pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
 
 OFFICIAL = JsonPlusSerializer()
-SLOT = Slot("t", "", "messages")
+SLOT = ("t", "", "messages")
 
 
 class Colour(enum.StrEnum):
@@ -184,4 +185,4 @@ def test_the_usual_messages_take_the_fast_path():
         m.AIMessage("", tool_calls=[{"name": "f", "args": {"a": [1]}, "id": "1"}], usage_metadata=usage),
         m.ToolMessage("r", tool_call_id="1", artifact={"rows": 2}),
     ]:
-        assert messages.template(ormsgpack.packb(messages.encode(message))) and messages.fingerprint([message])
+        assert messages.decode(msgpack.unpackb(ormsgpack.packb(messages.encode(message))).data) and messages.fingerprint([message])

@@ -12,8 +12,7 @@ from langchain_core.messages import AIMessage, RemoveMessage
 
 from benchmarks.workloads import chat, question, text
 from delta_savers import BrokenHistoryError, SqliteSaver, StorageError
-from delta_savers.codec import frames
-from delta_savers.codec.packer import Packer
+from delta_savers.codec import frames, packer
 from delta_savers.codec.pieces import Known, Packed
 from delta_savers.codec.unpacker import Unpacker
 from delta_savers.codec.wire import Blob
@@ -56,11 +55,12 @@ def test_any_run_of_edits_reads_back_byte_for_byte(steps):
     for start, removed, added, as_dict, writer in steps:
         items[start : start + removed] = added
         blob = Blob("msgpack", ormsgpack.packb({str(n): item for n, item in enumerate(items)} if as_dict else items))
-        packer = Packer(writers[writer], lambda piece: piece)
-        value, batch = Packed(*frames.unframe(frames.frame(tuple(packer.pack(blob))))), packer.batch()
+        framed, batch = packer.write(
+            writers[writer], lambda piece: piece, lambda pack, b=blob: frames.frame(tuple(pack(b))), lambda *made: made
+        )
+        value = Packed(*frames.unframe(framed))
         assert batch.needs <= {(piece.chain, piece.seq) for piece in pieces}
         pieces += batch.new
-        writers[writer].committed(batch)
         stored.append((value, blob))
         for known in (Known(), warm, writers[not writer]):
             assert Unpacker(known, lambda piece: piece, fetch).expand([value]) == [blob]

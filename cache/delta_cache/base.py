@@ -63,7 +63,8 @@ class Cache(ABC):
 
     def count(self, *counters: str) -> None:
         with self._counting():
-            self._counts.update(counters)
+            for counter in counters:
+                self._counts[counter] += 1
 
     def stats(self) -> dict[str, int]:
         return {name: self._counts[name] for name in COUNTERS}

@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
@@ -33,24 +34,37 @@ class Bounded(Generic[E]):
 
     def get(self, key: str) -> E | None:
         with self.lock:
-            return self._entries.get(key)
+            try:
+                return self._entries[key]
+            except KeyError:
+                return None
 
     def set(self, key: str, entry: E) -> None:
         """Store `entry`, or account for its new size."""
         with self.lock:
-            entries = self._entries
-            wanted = len(entries) + (key not in entries)
-            if entry.size <= entries.maxsize:
+            entries, known = self._entries, key in self._entries
+            wanted = len(entries) + (not known)
+            try:
                 entries[key] = entry
-            else:
+            except ValueError:  # larger than the whole
                 entries.pop(key, None)
-            while len(entries) > self._max_entries:
+            while not known and len(entries) > self._max_entries:
                 entries.popitem()
             self.evictions += wanted - len(entries)
 
     def pop(self, key: str) -> None:
         with self.lock:
             self._entries.pop(key, None)
+
+    def take(self, wanted: Callable[[E], bool]) -> E | None:
+        """Remove and return the entry that was added last among those that are `wanted`."""
+        with self.lock:
+            found = next((key for key in reversed(list(self._entries)) if wanted(self._peek(key))), None)
+            return None if found is None else self._entries.pop(found)
+
+    def _peek(self, key: str) -> E:
+        """The base class's lookup does not count as a use."""
+        return Cache.__getitem__(self._entries, key)
 
     def usage(self) -> tuple[int, int]:
         """Entries and bytes held."""
@@ -60,6 +74,5 @@ class Bounded(Generic[E]):
     def sweep(self) -> None:
         oldest = time.monotonic() - MAX_AGE_SECONDS
         with self.lock:
-            # The base class's lookup does not count as a use.
-            for key in [key for key in self._entries if Cache.__getitem__(self._entries, key).born < oldest]:
+            for key in [key for key in self._entries if self._peek(key).born < oldest]:
                 del self._entries[key]

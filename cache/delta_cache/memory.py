@@ -24,10 +24,6 @@ class _Entry:
     size: int = 0
 
 
-def _size(records: Collection[bytes]) -> int:
-    return sum(map(len, records)) + _RECORD_OVERHEAD * len(records)
-
-
 class MemoryCache(Cache):
     """Keeps the history of up to `max_entries` threads in up to `max_bytes`, for ten minutes at most."""
 
@@ -56,9 +52,10 @@ class MemoryCache(Cache):
                 return
             for lane, records in lanes.items():
                 held = entry.lanes.setdefault(lane, {})
-                outdated = list(held) if lane in replace else held.keys() & records.keys()
-                entry.size += _size(records.values()) - _size([held.pop(name) for name in outdated])
+                for name in list(held) if lane in replace else held.keys() & records.keys():
+                    entry.size -= len(held.pop(name)) + _RECORD_OVERHEAD
                 held.update(records)
+                entry.size += sum(map(len, records.values())) + _RECORD_OVERHEAD * len(records)
                 entry.newest = max([entry.newest, *records])
             entries.set(key, entry)
 

@@ -5,9 +5,10 @@ A plan is a generator that yields each call that may block. One driver makes the
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from delta_cache.process import PerProcess
 
@@ -18,23 +19,23 @@ T = TypeVar("T")
 _executor = PerProcess(functools.partial(ThreadPoolExecutor, 32, "delta-savers"))
 
 
-class Call(NamedTuple):
-    now: Callable[[], Any]
-    later: Callable[[], Awaitable[Any]] | None
-
+Call = tuple[Callable[..., Any], Sequence[Any], Callable[[], Awaitable[Any]] | None]
+"""A function and its arguments; and what to await in its place, or None to await it on the executor."""
 
 Plan = Generator[Call, Any, T]
 
 
-def method(target: Any, name: str, /, *args: Any, **kwargs: Any) -> Call:
+def called(target: Any, name: str, /, *args: Any, **kwargs: Any) -> Plan[Any]:
     """`target.name(...)`, or its async twin `target.aname(...)`."""
-    return Call(lambda: getattr(target, name)(*args, **kwargs), lambda: getattr(target, f"a{name}")(*args, **kwargs))
+    return (
+        yield lambda: getattr(target, name)(*args, **kwargs), (), lambda: getattr(target, f"a{name}")(*args, **kwargs)
+    )
 
 
-def work(blocking: bool, function: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Call:
+def work(blocking: bool, function: Callable[..., T], /, *args: Any) -> Plan[T]:
     """A plain function, kept off the event loop if it is `blocking`."""
-    now = functools.partial(function, *args, **kwargs)
-    return Call(now, (lambda: asyncio.get_running_loop().run_in_executor(_executor(), now)) if blocking else None)
+    result: T = (yield function, args, None) if blocking else function(*args)
+    return result
 
 
 def listing(saver: Any, keep: Callable[[Any], Any], /, *args: Any, **kwargs: Any) -> Call:
@@ -43,18 +44,18 @@ def listing(saver: Any, keep: Callable[[Any], Any], /, *args: Any, **kwargs: Any
     async def later() -> list[Any]:
         return [keep(item) async for item in saver.alist(*args, **kwargs)]
 
-    return Call(lambda: list(map(keep, saver.list(*args, **kwargs))), later)
+    return lambda: list(map(keep, saver.list(*args, **kwargs))), (), later
 
 
 def run(plan: Plan[T]) -> T:
     resume, outcome = plan.send, None
     while True:
         try:
-            call = resume(outcome)
+            function, args, _ = resume(outcome)
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
         try:
-            resume, outcome = plan.send, call.now()
+            resume, outcome = plan.send, function(*args)
         except Exception as error:
             resume, outcome = plan.throw, error
 
@@ -63,13 +64,20 @@ async def arun(plan: Plan[T]) -> T:
     resume, outcome = plan.send, None
     while True:
         try:
-            call = resume(outcome)
+            function, args, later = resume(outcome)
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
         try:
-            resume, outcome = plan.send, await call.later() if call.later else call.now()
+            pending = later() if later else asyncio.get_running_loop().run_in_executor(_executor(), function, *args)
+            resume, outcome = plan.send, await pending
         except Exception as error:
             resume, outcome = plan.throw, error
+
+
+def _signed(method: T) -> T:
+    """LangGraph inspects `put_writes` at the start of every run, and a ready signature is quicker to find."""
+    method.__signature__ = inspect.signature(method)  # type: ignore[attr-defined, arg-type]
+    return method
 
 
 def sync(plan: Callable[Concatenate[Any, P], Plan[T]]) -> Callable[Concatenate[Any, P], T]:
@@ -79,7 +87,7 @@ def sync(plan: Callable[Concatenate[Any, P], Plan[T]]) -> Callable[Concatenate[A
     def blocking(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return run(plan(self, *args, **kwargs))
 
-    return blocking
+    return _signed(blocking)
 
 
 def awaitable(
@@ -91,4 +99,4 @@ def awaitable(
     async def waiting(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await arun(plan(self, *args, **kwargs))
 
-    return waiting
+    return _signed(waiting)

@@ -3,7 +3,7 @@
 import builtins
 import copy
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -17,7 +17,7 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from delta_cache import COUNTERS, Cache
-from delta_savers._plans import Plan, awaitable, method, sync
+from delta_savers._plans import Plan, awaitable, called, sync
 from delta_savers._upstream import Transcript, TranscriptRef, takes_task_path
 from delta_savers.errors import SettingError
 from delta_savers.history.records import HistoryCache
@@ -27,10 +27,11 @@ from delta_savers.stores.saver import StoreSaver
 
 
 class Wrapper(Lifecycle):
-    def __init__(self, inner: BaseCheckpointSaver[Any], cache: Cache | None) -> None:
+    def __init__(self, inner: BaseCheckpointSaver[Any], cache: Cache | None, built_inner: bool = False) -> None:
         if not isinstance(inner, BaseCheckpointSaver):
             raise SettingError(f"{type(self).__name__} wraps a BaseCheckpointSaver, not {type(inner).__name__}")
-        self.inner = inner
+        self._built_inner = built_inner or isinstance(inner, StoreSaver)
+        self._wrap(inner)
         self._passes_task_path = takes_task_path(inner.put_writes) and takes_task_path(inner.aput_writes)
         base = self.base
         identity = base.database.store.identity if isinstance(base, StoreSaver) else ""
@@ -38,9 +39,11 @@ class Wrapper(Lifecycle):
         if not isinstance(base, StoreSaver):
             self.__class__ = foreign.with_capabilities_of(base.__class__, self.__class__)  # type: ignore[arg-type]
 
-    @property
-    def base(self) -> BaseCheckpointSaver[Any]:
-        return self.inner.base if isinstance(self.inner, Wrapper) else self.inner
+    def _wrap(self, inner: BaseCheckpointSaver[Any]) -> None:
+        self.inner = inner
+        self.base = inner.base if isinstance(inner, Wrapper) else inner
+        # No caller can have overridden the methods of a saver that we built, so its plans can run as part of ours.
+        self._own: Wrapper | StoreSaver | None = cast(Any, inner) if self._built_inner else None
 
     @property
     def serde(self) -> SerializerProtocol:
@@ -48,8 +51,9 @@ class Wrapper(Lifecycle):
 
     @serde.setter
     def serde(self, serde: SerializerProtocol) -> None:
-        self.inner = copy.copy(self.inner)
-        self.inner.serde = serde
+        inner = copy.copy(self.inner)
+        inner.serde = serde
+        self._wrap(inner)
 
     @property
     def config_specs(self) -> builtins.list[Any]:
@@ -59,7 +63,7 @@ class Wrapper(Lifecycle):
         if (inner := self.inner.with_allowlist(extra_allowlist)) is self.inner:
             return self
         clone = copy.copy(self)
-        clone.inner = inner
+        clone._wrap(inner)
         return clone
 
     def get_next_version(self, current: Any, channel: None) -> Any:
@@ -115,7 +119,8 @@ class Wrapper(Lifecycle):
         return found
 
     def _get_tuple(self, config: RunnableConfig) -> Plan[CheckpointTuple | None]:
-        found = yield method(self.inner, "get_tuple", config)
+        own = self._own
+        found = yield from own._get_tuple(config) if own else called(self.inner, "get_tuple", config)
         return self._admit(found) if found else None
 
     get_tuple, aget_tuple = sync(_get_tuple), awaitable(_get_tuple)
@@ -127,21 +132,23 @@ class Wrapper(Lifecycle):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> Plan[RunnableConfig]:
-        saved: RunnableConfig = yield method(self.inner, "put", config, checkpoint, metadata, new_versions)
-        return saved
+        if own := self._own:
+            return own._put(config, checkpoint, metadata, new_versions)
+        return called(self.inner, "put", config, checkpoint, metadata, new_versions)
 
     def _put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> Plan[None]:
-        yield method(self.inner, "put_writes", config, writes, task_id, *[task_path] * self._passes_task_path)
+        if own := self._own:
+            return own._put_writes(config, writes, task_id, task_path)
+        return called(self.inner, "put_writes", config, writes, task_id, *[task_path] * self._passes_task_path)
 
     def _history(self, *, config: RunnableConfig, channels: Sequence[str]) -> Plan[Mapping[str, DeltaChannelHistory]]:
-        call = method(self.inner, "get_delta_channel_history", config=config, channels=channels)
-        found: Mapping[str, DeltaChannelHistory] = yield call
-        return found
+        if own := self._own:
+            return own._history(config=config, channels=channels)
+        return called(self.inner, "get_delta_channel_history", config=config, channels=channels)
 
     def _get_transcript(self, *, config: RunnableConfig, ref: TranscriptRef) -> Plan[Transcript]:
-        transcript: Transcript = yield method(self.inner, "get_transcript", config=config, ref=ref)
-        return transcript
+        return called(self.inner, "get_transcript", config=config, ref=ref)
 
     get_transcript, aget_transcript = sync(_get_transcript), awaitable(_get_transcript)

@@ -1,6 +1,5 @@
 """The envelope of the compact format: msgpack in a zstd frame. docs/compact.md describes the format."""
 
-import threading
 from typing import Any
 
 import ormsgpack
@@ -41,13 +40,9 @@ _DICTIONARY = zstandard.ZstdCompressionDict(
 _DICTIONARY.precompute_compress(level=3)
 
 
-class _Contexts(threading.local):
-    def __init__(self) -> None:
-        self.compress = zstandard.ZstdCompressor(dict_data=_DICTIONARY, write_checksum=True).compress
-        self.decompress = zstandard.ZstdDecompressor(dict_data=_DICTIONARY).decompress
-
-
-_zstd = _Contexts()
+# Not thread-locals: LangGraph starts new threads for each run, and a context is slow to make.
+_compressors: list[zstandard.ZstdCompressor] = []
+_decompressors: list[zstandard.ZstdDecompressor] = []
 
 
 def is_compact(blob: Blob) -> bool:
@@ -55,7 +50,13 @@ def is_compact(blob: Blob) -> bool:
 
 
 def frame(contents: Any) -> Blob:
-    return Blob(TYPE, _zstd.compress(ormsgpack.packb(contents)))
+    try:
+        context = _compressors.pop()
+    except IndexError:
+        context = zstandard.ZstdCompressor(dict_data=_DICTIONARY, write_checksum=True)
+    data = context.compress(ormsgpack.packb(contents))
+    _compressors.append(context)
+    return Blob(TYPE, data)
 
 
 def unframe(blob: Blob) -> Any:
@@ -64,4 +65,10 @@ def unframe(blob: Blob) -> Any:
     # zstandard allocates whatever size a frame claims, whatever `max_output_size` says.
     if not 0 <= zstandard.frame_content_size(blob.data) <= _MAX_FRAME_BYTES:
         raise ValueError(f"a frame claims more than {_MAX_FRAME_BYTES:,} bytes")
-    return ormsgpack.unpackb(_zstd.decompress(blob.data))
+    try:
+        context = _decompressors.pop()
+    except IndexError:
+        context = zstandard.ZstdDecompressor(dict_data=_DICTIONARY)
+    data = context.decompress(blob.data)
+    _decompressors.append(context)
+    return ormsgpack.unpackb(data)

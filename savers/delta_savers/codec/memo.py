@@ -1,6 +1,6 @@
 """What a worker remembers of the threads it has just served, so as not to decode or store it twice.
 
-Everything here is checked against the stored bytes before use. Losing it costs only time.
+Everything here is checked against the store before use. Losing it costs only time.
 """
 
 import time
@@ -9,10 +9,12 @@ from functools import partial
 
 from delta_cache.bounded import Bounded
 from delta_cache.process import PerProcess
-from delta_savers.codec.messages import Template
+from delta_savers.codec import turnover
 from delta_savers.codec.pieces import Known
+from delta_savers.codec.templates import Template
 
 MAX_BYTES = 256 * 2**20
+_SLACK_BYTES = 4096
 
 
 @dataclass(slots=True)
@@ -20,7 +22,7 @@ class Memo:
     thread_id: str
     born: float = field(default_factory=time.monotonic)
     size: int = 0
-    templates: dict[str, list[Template | None]] = field(default_factory=dict)
+    templates: dict[str, list[Template]] = field(default_factory=dict)
     blocks: dict[str, dict[bytes, bytes]] = field(default_factory=dict)
     sizes: dict[object, int] = field(default_factory=dict)
     pieces: Known = field(default_factory=Known)
@@ -39,7 +41,7 @@ class Memos:
 
     def weigh(self, memo: Memo, part: object, size: int) -> None:
         """Account for the new size of one part of `memo`, unless it was forgotten meanwhile."""
-        if size != memo.sizes.get(part, 0):
+        if abs(size - memo.sizes.get(part, 0)) > _SLACK_BYTES:
             memos = self._memos()
             with memos.lock:
                 memo.sizes[part] = size
@@ -49,3 +51,4 @@ class Memos:
 
     def forget(self, thread_id: str) -> None:
         self._memos().pop(thread_id)
+        turnover.forget(thread_id)

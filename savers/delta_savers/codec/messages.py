@@ -4,6 +4,7 @@ A message takes this path only if it is *regular*: of an exact known class, with
 and holding nothing that validation or `model_dump` would change. All else goes to the official code.
 """
 
+import secrets
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
@@ -15,7 +16,7 @@ import xxhash
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_core.messages.ai import InputTokenDetails, OutputTokenDetails
 from langgraph.checkpoint.serde.jsonplus import EXT_PYDANTIC_V2
-from ormsgpack import OPT_NON_STR_KEYS, packb, unpackb
+from ormsgpack import packb, unpackb
 from pydantic import BaseModel
 
 from delta_savers._upstream import MSGPACK_OPTIONS
@@ -25,7 +26,9 @@ Fields = dict[str, Any]
 
 # With no `default`, packing fails on anything but plain data, which is how irregular contents are found.
 _PLAIN = MSGPACK_OPTIONS | ormsgpack.OPT_PASSTHROUGH_SUBCLASS
+_SEED = secrets.randbits(64)
 _TRAILER = "model_validate_json"
+_TEXT = frozenset([str])
 _OPTIONAL_TEXT = (str, type(None))
 _COMMON = ("content", "additional_kwargs", "response_metadata", "type", "name", "id")
 _CALL = ("name", "args", "id", "type")
@@ -42,7 +45,7 @@ def _regular_call(call: Any) -> bool:
         and tuple(call) == _CALL
         and type(call["name"]) is str
         and type(call["args"]) is dict
-        and all(type(name) is str for name in call["args"])
+        and _TEXT.issuperset(map(type, call["args"]))
         and type(call["id"]) in _OPTIONAL_TEXT
         and call["type"] == "tool_call"
     )
@@ -118,9 +121,10 @@ SHAPES = {
     if tuple(shape.cls.model_fields) == shape.keys and not shape.cls.__private_attributes__
 }
 _BY_NAME = {(cls.__module__, cls.__name__): shape for cls, shape in SHAPES.items()}
+_PREFIXES = tuple(packb((*name, None, None))[:-2] for name in _BY_NAME)
 _FIELDS_SET = {cls: set(shape.keys) for cls, shape in SHAPES.items()}
 _NUMBERS = {cls: number for number, cls in enumerate(SHAPES)}
-_get_extra = vars(BaseModel)["__pydantic_extra__"].__get__
+_get_fields, _get_extra = attrgetter("__dict__"), attrgetter("__pydantic_extra__")
 _set_fields, _set_fields_set, _set_extra, _set_private = (
     vars(BaseModel)[slot].__set__
     for slot in ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
@@ -140,18 +144,31 @@ def encode(message: Any) -> ormsgpack.Ext | None:
     return ormsgpack.Ext(EXT_PYDANTIC_V2, payload)
 
 
-def _parse(payload: bytes) -> tuple[type[BaseMessage], Fields] | None:
+def may_be(data: bytes, start: int = 0) -> bool:
+    """Whether the object at `start` is a pydantic model, as every message is."""
+    return wire.ext_code(data, start) == EXT_PYDANTIC_V2
+
+
+def parse(payload: bytes) -> tuple[type[BaseMessage], Fields] | None:
+    """The class and fields of the regular message in a pydantic extension's payload, else None."""
+    if not payload.startswith(_PREFIXES):
+        return None
     try:
-        module, name, fields, _ = unpackb(payload, option=OPT_NON_STR_KEYS)
+        # Without OPT_NON_STR_KEYS this reuses key strings, and leaves a message with other keys to the official code.
+        module, name, fields, _ = unpackb(payload)
         shape = _BY_NAME.get((module, name))
     except (TypeError, ValueError):
         return None
     return (shape.cls, fields) if shape and shape.fits(fields) else None
 
 
+def with_own_keys(cls: type[BaseMessage], fields: Fields) -> Fields:
+    """An attribute is found faster under the class's own interned names."""
+    return dict(zip(SHAPES[cls].keys, fields.values(), strict=True))
+
+
 def decode(payload: bytes) -> BaseMessage | None:
-    """The regular message in a pydantic extension's payload, else None."""
-    if (parsed := _parse(payload)) is None:
+    if (parsed := parse(payload)) is None:
         return None
     cls, fields = parsed
     message = object.__new__(cls)
@@ -162,24 +179,14 @@ def decode(payload: bytes) -> BaseMessage | None:
     return message
 
 
-class Template(NamedTuple):
-    """A regular message, ready to be copied. Copies share only its strings."""
-
-    encoded: bytes
-    cls: type[BaseMessage]
-    skeleton: bytes
-    """The fields, packed, less those in `text`."""
-    text: dict[str, str]
-
-
-def template(encoded: bytes) -> Template | None:
-    if wire.ext_code(encoded) != EXT_PYDANTIC_V2:
-        return None
-    if (parsed := _parse(encoded[wire.header(encoded)[1] :])) is None:
-        return None
-    cls, fields = parsed
-    text = {"content": fields["content"]} if type(fields["content"]) is str else {}
-    return Template(encoded, cls, packb(fields | dict.fromkeys(text), option=_PLAIN), text)
+def build(classes: Sequence[type[BaseMessage]], fields: Iterable[Fields]) -> list[BaseMessage]:
+    """Many messages, which take the dicts in `fields` as their own."""
+    messages: list[BaseMessage] = list(map(object.__new__, classes))
+    deque(map(_set_fields, messages, fields), 0)
+    deque(map(_set_fields_set, messages, map(set.copy, map(_FIELDS_SET.__getitem__, classes))), 0)
+    deque(map(_set_extra, messages, map(dict.copy, repeat({}))), 0)
+    deque(map(_set_private, messages, repeat(None)), 0)
+    return messages
 
 
 def fingerprint(messages: Sequence[Any]) -> bytes | None:
@@ -191,25 +198,7 @@ def fingerprint(messages: Sequence[Any]) -> bytes | None:
     if not classes <= SHAPES.keys() or any(map(_get_extra, messages)):
         return None
     try:
-        fields = packb(list(map(vars, messages)), option=_PLAIN)
+        fields = packb(list(map(_get_fields, messages)), option=_PLAIN)
     except TypeError:
         return None
-    return xxhash.xxh3_128_digest(fields) + bytes(map(_NUMBERS.__getitem__, map(type, messages)))
-
-
-def copies(templates: Sequence[Template]) -> list[BaseMessage]:
-    """A new message from each template.
-
-    The loops are `map`s so that they run in C, and make no container that the messages do not keep,
-    since each one brings the garbage collector nearer.
-    """
-    skeletons = b"".join((wire.array_header(len(templates)), *map(attrgetter("skeleton"), templates)))
-    fields = unpackb(skeletons, option=OPT_NON_STR_KEYS)
-    deque(map(dict.update, fields, map(attrgetter("text"), templates)), 0)
-    classes = list(map(attrgetter("cls"), templates))
-    messages: list[BaseMessage] = list(map(object.__new__, classes))
-    deque(map(_set_fields, messages, fields), 0)
-    deque(map(_set_fields_set, messages, map(set.copy, map(_FIELDS_SET.__getitem__, classes))), 0)
-    deque(map(_set_extra, messages, map(dict.copy, repeat({}))), 0)
-    deque(map(_set_private, messages, repeat(None)), 0)
-    return messages
+    return xxhash.xxh3_128_digest(fields, _SEED) + bytes(map(_NUMBERS.__getitem__, map(type, messages)))

@@ -2,14 +2,17 @@
 
 import heapq
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 
 from delta_cache.process import unique
 from delta_savers.codec import frames, wire
-from delta_savers.codec.pieces import Batch, Known, Listing, Packed, Parts, Piece, Ref, refs_in
+from delta_savers.codec.pieces import NO_PIECES, Batch, Known, Listing, Packed, Parts, Piece, Ref, refs_in
 from delta_savers.codec.wire import MSGPACK, Blob, Kind
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 _WORTH_SHARING = 1024
 _MANY_MEMBERS = 12
@@ -21,15 +24,36 @@ _PIECE_COST = 128
 _MAX_WASTE = 3
 
 
-class Packer:
-    """Packs the values of one write. Hold `known.lock` from the first `pack` until `batch`."""
+def write(
+    known: Known,
+    seal: Callable[[Blob], Blob],
+    encode: Callable[[Callable[[Blob], Packed]], R],
+    commit: Callable[[R, Batch], T],
+) -> T:
+    """Have `encode` pack the values of one write, and `commit` store what it made together with its pieces."""
+    packer = _Packer(known, seal)
+    try:
+        encoded, batch = encode(packer.pack), packer.batch()
+    finally:
+        if packer.locked:
+            known.lock.release()
+    result = commit(encoded, batch)
+    if batch.new:
+        known.committed(batch)
+    return result
 
+
+class _Packer:
     def __init__(self, known: Known, seal: Callable[[Blob], Blob]) -> None:
         self._known = known
         self._seal = seal
         self._used: set[Ref] = set()
+        self.locked = False
 
     def pack(self, blob: Blob) -> Packed:
+        if len(blob.data) < _WORTH_SHARING:
+            return Packed(blob.type, [blob.data], None)
+        self.locked = self.locked or self._known.lock.acquire()
         parts = _merged(self._parts(blob.data, 0 if blob.type == MSGPACK else _MAX_DEPTH))
         refs = set(refs_in(parts))
         self._used |= refs
@@ -37,6 +61,8 @@ class Packer:
 
     def batch(self) -> Batch:
         """The pieces that these values need. One that another write is committing goes with both."""
+        if not self._used:
+            return NO_PIECES
         uncommitted, reached, todo = self._known.uncommitted, set(), list(self._used)
         while todo:
             if (ref := todo.pop()) not in reached:
@@ -57,12 +83,22 @@ class Packer:
             members = [data[at : at + _BLOCK] for at in range(start, len(data), _BLOCK)]
             return [data[:start], self._list(members, depth)]
         try:
-            members = wire.members(data)
+            members = wire.members(data, self._likely_prefix(data, start))
         except ValueError:  # an extension of another serializer, which holds something else
             return [self._text(data)]
         if len(members) >= _MANY_MEMBERS * (2 if kind is Kind.MAP else 1):
             return [data[:start], self._list(members, depth)]
-        return [data[:start], *(part for member in members for part in self._parts(member, depth + 1))]
+        parts = [data[:start]]
+        for member in members:
+            parts += [member] if len(member) < _WORTH_SHARING else self._parts(member, depth + 1)
+        return parts
+
+    def _likely_prefix(self, data: bytes, start: int) -> list[bytes]:
+        for known in reversed(self._known.lists.values()):
+            # Blocks of tiny members are cut at any byte, so they say nothing about where a member ends.
+            if len(known.atoms[0]) != _BLOCK and data.startswith(known.atoms[0], start):
+                return known.atoms
+        return []
 
     def _text(self, text: bytes) -> Ref:
         if (ref := self._known.text_refs.get(text)) is None:

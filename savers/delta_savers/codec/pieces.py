@@ -49,6 +49,9 @@ class Batch(NamedTuple):
     needs: frozenset[Ref] = frozenset()
 
 
+NO_PIECES = Batch()
+
+
 class Listing(NamedTuple):
     """A piece, expanded. `weight` is what reading it costs: every byte that its chain had to add."""
 
@@ -73,14 +76,11 @@ class Known:
         self.uncommitted: dict[Ref, tuple[Piece, set[Ref]]] = {}
         # By namespace, a checkpoint whose whole state is made of pieces that are known here.
         self.tips: dict[str, str] = {}
-        self._text_bytes = 0
+        self._text_bytes = self._list_bytes = 0
 
     @property
     def size(self) -> int:
-        listings = list(self.lists.values())
-        # Pieces of one chain hold the same atom objects.
-        chains = {listing.ref[0]: listing.size for listing in listings}
-        return self._text_bytes + sum(chains.values()) + sum(8 * len(listing.atoms) for listing in listings)
+        return self._text_bytes + self._list_bytes
 
     def add_text(self, ref: Ref, text: bytes) -> None:
         if ref not in self.texts:
@@ -99,6 +99,9 @@ class Known:
             # By size, so that a burst of short lists cannot push out the conversation.
             older = list(self.lists.values())[: _MAX_LISTS // 2]
             del self.lists[min(older, key=lambda listing: listing.size).ref]
+        # Pieces of one chain hold the same atom objects.
+        chains = {known.ref[0]: known.size for known in self.lists.values()}
+        self._list_bytes = sum(chains.values()) + sum(8 * len(known.atoms) for known in self.lists.values())
 
     def committed(self, batch: Batch) -> None:
         with self.lock:

@@ -1,13 +1,18 @@
 """Taking msgpack apart without decoding it."""
 
 import enum
-from itertools import pairwise
+import secrets
+from collections.abc import Iterator, Sequence
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import msgpack
 from langgraph.checkpoint.serde.jsonplus import EXT_DELTA_SNAPSHOT
 
 MSGPACK = "msgpack"
+
+HOLE = secrets.token_hex(16)
+_PACKED_HOLE = msgpack.packb(HOLE)
 
 
 class Blob(NamedTuple):
@@ -61,18 +66,30 @@ def count(data: bytes, start: int = 0) -> int:
     return length * 2 if kind is Kind.MAP else length
 
 
-def members(data: bytes, start: int = 0) -> list[bytes]:
-    """The objects in the array or map that fills `data` from `start`. Raises ValueError if it is damaged."""
-    contents = header(data, start)[1]
-    unpacker = _reader(memoryview(data)[contents:])
+def members(data: bytes, known: Sequence[bytes] = ()) -> list[bytes]:
+    """The objects in an array or map, which may begin with those `known`. Raises ValueError if it is damaged."""
+    start, objects = header(data)[1], count(data)
+    if 0 < len(known) <= objects and data.startswith(prefix := b"".join(known), start):
+        return [*known, *_cut(data, start + len(prefix), objects - len(known), 1)]
+    return _cut(data, start, objects, 1)
+
+
+def runs(data: bytes, start: int, objects: int, length: int) -> Iterator[tuple[int, bytes]]:
+    """The objects that fill `data` from `start`, in runs of `length`, each with how many it has."""
+    lengths = (min(length, left) for left in range(objects, 0, -length))
+    return zip(lengths, _cut(data, start, objects, length), strict=True)
+
+
+def _cut(data: bytes, start: int, objects: int, every: int) -> list[bytes]:
+    unpacker = _reader(memoryview(data)[start:])
     skip, tell = unpacker.skip, unpacker.tell
     try:
-        ends = [contents, *[skip() or contents + tell() for _ in range(count(data, start))]]
+        ends = [start, *[skip() or start + tell() for _ in range(objects)]]
     except msgpack.UnpackException as error:
         raise ValueError("truncated msgpack") from error
     if ends[-1] != len(data):
         raise ValueError("trailing bytes after msgpack")
-    return [data[begin:end] for begin, end in pairwise(ends)]
+    return [data[begin:end] for begin, end in pairwise([*ends[:-1:every], len(data)])]
 
 
 def lift_map(data: bytes, key: str) -> tuple[bytes, dict[str, bytes]]:
@@ -88,6 +105,12 @@ def lift_map(data: bytes, key: str) -> tuple[bytes, dict[str, bytes]]:
             return data[:start] + b"\x80" + data[unpacker.tell() :], entries
         unpacker.skip()
     return data, {}
+
+
+def filled(data: bytes, objects: Sequence[bytes]) -> bytes:
+    """`data` with `objects` where it was packed with `HOLE`s. An ormsgpack `Fragment` would parse each again."""
+    first, *rest = data.split(_PACKED_HOLE)
+    return b"".join([first, *chain.from_iterable(zip(objects, rest, strict=True))])
 
 
 def array_header(length: int) -> bytes:

@@ -14,10 +14,10 @@ from langgraph.checkpoint.base import (
 )
 
 from delta_cache import Cache
-from delta_savers._plans import Plan, awaitable, method, sync
+from delta_savers._plans import Plan, awaitable, called, sync
 from delta_savers._upstream import allowlist_name
 from delta_savers.codec.memo import Memos
-from delta_savers.codec.values import Codec, Slot
+from delta_savers.codec.values import Codec
 from delta_savers.history import chain
 from delta_savers.history.chain import Step
 from delta_savers.history.records import HistoryCache
@@ -79,7 +79,8 @@ class CachedHistorySaver(Wrapper):
             cache.backend.count("misses", "full_walks")
             histories |= yield from super()._history(config=config, channels=missed)
             fill |= {ch: [_as_step(codec, key, ch, h)] for ch, h in histories.items() if h["writes"] or "seed" in h}
-        yield from cache.write(codec, key, {ch: _shortened(s) for ch, s in fill.items()}, lease, fill, variant)
+        if fill:
+            yield from cache.replace(codec, key, {ch: _shortened(s) for ch, s in fill.items()}, lease, variant)
         return {ch: histories.get(ch) or load_history(codec, key, ch, found[ch]) for ch in cached}
 
     get_delta_channel_history, aget_delta_channel_history = sync(_history), awaitable(_history)
@@ -90,11 +91,11 @@ class CachedHistorySaver(Wrapper):
             return None
         walked: Steps = {channel: [] for channel in cached}
         done: Steps = {}
-        child: CheckpointTuple | None = yield method(self.inner, "get_tuple", key.config())
+        child: CheckpointTuple | None = yield from called(self.inner, "get_tuple", key.config())
         for _ in range(_MAX_CATCH_UP):
             if not child or not child.parent_config:
                 return None
-            parent: CheckpointTuple | None = yield method(self.inner, "get_tuple", child.parent_config)
+            parent: CheckpointTuple | None = yield from called(self.inner, "get_tuple", child.parent_config)
             if not parent:
                 return None
             parent_id = parent.checkpoint["id"]
@@ -106,7 +107,7 @@ class CachedHistorySaver(Wrapper):
                 step = Step(child.checkpoint["id"], parent_id, None, writes)
                 walked[channel].append(step.map(lambda value: codec.dump(value, "a write")))
                 if (seed := parent.checkpoint["channel_values"].get(channel)) is not None:
-                    blob = codec.dump(seed, "a snapshot", Slot(*key[:2], channel))
+                    blob = codec.dump(seed, "a snapshot", (key.thread_id, key.ns, channel))
                     done[channel] = [*walked[channel], Step(parent_id, None, blob, stored=True)]
                 elif older := chain.follow(cached[channel], parent_id):
                     done[channel] = walked[channel] + older
@@ -122,20 +123,19 @@ class CachedHistorySaver(Wrapper):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> Plan[RunnableConfig]:
-        parent = addresses.to_read(config)
-        if not isinstance(self.inner, StoreSaver):
+        if not isinstance(inner := self.inner, StoreSaver):
+            thread_id = addresses.to_read(config).thread_id
             saved = yield from super()._put(config, checkpoint, metadata, new_versions)
-            yield from self.history_cache.invalidate(parent.thread_id, after=checkpoint["id"])
+            yield from self.history_cache.invalidate(thread_id, after=checkpoint["id"])
             return saved
-        codec, lease = self._codec(), None
-        saving = self.inner.save(config, checkpoint, metadata, new_versions)
-        if not parent.id and not parent.ns:
+        codec, lease = inner.database.codec, None
+        saving = inner.save(config, checkpoint, metadata, new_versions)
+        if not config["configurable"].get("checkpoint_id") and not (parent := addresses.to_read(config)).ns:
             lease, _ = yield from self.history_cache.read(codec, parent, ())
         key, steps = yield from saving
         # A subgraph call's namespace is read again only if the call is interrupted.
-        if ":" not in key.ns:
-            seeds = [channel for channel, step in steps.items() if step.parent_id is None]
-            yield from self.history_cache.write(codec, key, {c: [s] for c, s in steps.items()}, lease, seeds)
+        if steps and ":" not in key.ns:
+            yield from self.history_cache.add(codec, key, steps, lease)
         return key.config()
 
     put, aput = sync(_put), awaitable(_put)
@@ -143,16 +143,19 @@ class CachedHistorySaver(Wrapper):
     def _put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> Plan[None]:
-        yield from super()._put_writes(config, writes, task_id, task_path)
-        if not isinstance(self.inner, StoreSaver):
-            key = addresses.to_read(config)
-            yield from self.history_cache.invalidate(key.thread_id, after=key.id)
+        writing = super()._put_writes(config, writes, task_id, task_path)
+        return writing if isinstance(self.inner, StoreSaver) else self._invalidating(config, writing)
 
     put_writes, aput_writes = sync(_put_writes), awaitable(_put_writes)
 
+    def _invalidating(self, config: RunnableConfig, writing: Plan[None]) -> Plan[None]:
+        yield from writing
+        key = addresses.to_read(config)
+        yield from self.history_cache.invalidate(key.thread_id, after=key.id)
+
 
 def _as_step(codec: Codec, key: Key, channel: str, history: DeltaChannelHistory) -> Step:
-    seed = codec.dump(history["seed"], "a snapshot", Slot(*key[:2], channel)) if "seed" in history else None
+    seed = codec.dump(history["seed"], "a snapshot", (key.thread_id, key.ns, channel)) if "seed" in history else None
     return Step(key.id, None, seed, [(task_id, codec.dump(v, "a write")) for task_id, _, v in history["writes"]])
 
 

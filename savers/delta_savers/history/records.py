@@ -1,6 +1,7 @@
 """Steps as cache records: sealed like the database's rows, and bound to their place by a checksum."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import xxhash
 from ormsgpack import packb, unpackb
@@ -32,7 +33,7 @@ class HistoryCache:
         """The entry's lease, and each channel's steps by checkpoint id. A damaged record is left out."""
         entry = self._entry(key.thread_id)
         lanes = {channel: digest(_FORMAT, key.ns, channel, variant) for channel in channels}
-        found = yield work(self.backend.blocking, self.backend.read, entry, list(lanes.values()))
+        found = yield from work(self.backend.blocking, self.backend.read, entry, list(lanes.values()))
         steps: dict[str, dict[str, Step]] = {channel: {} for channel in channels}
         for channel, lane in lanes.items():
             for checkpoint_id, record in found.lanes.get(lane, {}).items():
@@ -42,40 +43,41 @@ class HistoryCache:
                     self.backend.count("errors")
         return found.lease, steps
 
-    def write(
-        self,
-        codec: Codec,
-        key: Key,
-        steps: Mapping[str, Sequence[Step]],
-        lease: str | None,
-        replace: Collection[str],
-        variant: str = "",
+    def add(self, codec: Codec, key: Key, steps: Mapping[str, Step], lease: str | None) -> Plan[None]:
+        """One more step for each channel. One that has no parent makes the channel's earlier steps needless."""
+        entry, records, restarted = self._entry(key.thread_id), {}, []
+        for channel, step in steps.items():
+            lane = digest(_FORMAT, key.ns, channel, "")
+            records[lane] = {step.id: _encode(codec, entry + lane, step)}
+            restarted += [lane] if step.parent_id is None else []
+        return work(self.backend.blocking, self.backend.write, entry, records, lease, restarted)
+
+    def replace(
+        self, codec: Codec, key: Key, steps: Mapping[str, Sequence[Step]], lease: str, variant: str
     ) -> Plan[None]:
-        if steps:
-            entry = self._entry(key.thread_id)
-            lanes = {channel: digest(_FORMAT, key.ns, channel, variant) for channel in steps}
-            records = {
-                lane: {step.id: _encode(codec, entry + lane, step) for step in steps[channel]}
-                for channel, lane in lanes.items()
-            }
-            yield work(self.backend.blocking, self.backend.write, entry, records, lease, [lanes[c] for c in replace])
+        entry = self._entry(key.thread_id)
+        lanes = {digest(_FORMAT, key.ns, channel, variant): found for channel, found in steps.items()}
+        records = {lane: {step.id: _encode(codec, entry + lane, step) for step in lanes[lane]} for lane in lanes}
+        return work(self.backend.blocking, self.backend.write, entry, records, lease, list(lanes))
 
     def invalidate(self, thread_id: str, after: str | None = None) -> Plan[None]:
-        yield work(self.backend.blocking, self.backend.invalidate, self._entry(thread_id), after)
+        return work(self.backend.blocking, self.backend.invalidate, self._entry(thread_id), after)
 
 
 def _encode(codec: Codec, place: str, step: Step) -> bytes:
-    kind, data = codec.seal(Blob("step", packb((place, *step.map(tuple)))))
+    # A Blob is a named tuple, which msgpack takes only through `default`.
+    kind, data = codec.seal(Blob("step", packb((place, *step), default=tuple)))
     return b"".join((xxhash.xxh3_64_digest(data), kind.encode(), b"\0", data))
 
 
 def _decode(codec: Codec, place: str, checkpoint_id: str, record: bytes) -> Step:
     end = record.index(b"\0", 8)
-    data = record[end + 1 :]
+    data: Any = memoryview(record)[end + 1 :]
     if xxhash.xxh3_64_digest(data) != record[:8]:
         raise ValueError("damaged record")
-    written_for, *fields = unpackb(codec.unseal(Blob(record[8:end].decode(), data)).data)
-    step = Step(*fields)
-    if (written_for, step.id) != (place, checkpoint_id):
+    if (kind := record[8:end]) != b"step":
+        data = codec.unseal(Blob(kind.decode(), bytes(data))).data
+    *names, parent_id, seed, writes, stored = unpackb(data)
+    if names != [place, checkpoint_id]:
         raise ValueError("another checkpoint's record")
-    return step.map(Blob._make)
+    return Step(checkpoint_id, parent_id, seed and Blob(*seed), [(task, Blob(*w)) for task, w in writes], stored)

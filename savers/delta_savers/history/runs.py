@@ -4,17 +4,12 @@ A delta checkpoint's state is whatever writes its parent holds. They are the rig
 are exactly those that the run loaded with the parent, and those that it made itself.
 """
 
-import threading
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache
 
-import xxhash
-from cachetools import LRUCache
 from langchain_core.runnables import RunnableConfig
 
-from delta_cache.process import PerProcess
 from delta_savers._upstream import NULL_TASK_ID
 from delta_savers.stores.rows import Key, Write
 
@@ -25,11 +20,11 @@ Digests = dict[tuple[str, str], list[int]]
 
 
 def digests(writes: Iterable[Write]) -> Digests:
-    found: Digests = defaultdict(list)
+    found: Digests = {}
     for write in writes:
         if write.idx >= 0:
-            found[write.channel, write.task_id].append(xxhash.xxh3_64_intdigest(write.blob.data))
-    return dict(found)
+            found.setdefault((write.channel, write.task_id), []).append(hash(write.blob.data))
+    return found
 
 
 def is_graph_run(config: RunnableConfig) -> bool:
@@ -37,7 +32,7 @@ def is_graph_run(config: RunnableConfig) -> bool:
     return "recursion_limit" in config and config.get("metadata") is not None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Superstep:
     loaded: Digests = field(default_factory=dict)
     written: Digests = field(default_factory=dict)
@@ -46,7 +41,7 @@ class Superstep:
     claimed: set[str] = field(default_factory=set)
 
     def tasks(self) -> list[str]:
-        return sorted({task_id for _, task_id in self.expected()})
+        return [task_id for _, task_id in self.loaded | self.written]
 
     def wrote(self, writes: Sequence[Write]) -> None:
         for name, made in digests(writes).items():
@@ -54,19 +49,26 @@ class Superstep:
             loaded = self.loaded.get(name, []) if name[1] == NULL_TASK_ID else []
             self.written[name] = loaded + made[len(loaded) :]
 
-    def expected(self, channels: Sequence[str] | None = None) -> Digests:
-        known = self.loaded | self.written
-        return {name: made for name, made in known.items() if channels is None or name[0] in channels}
+    def expected(self, channels: Sequence[str]) -> Digests:
+        return {name: made for name, made in (self.loaded | self.written).items() if name[0] in channels}
+
+    def consists_of(self, writes: Sequence[Write], channels: Sequence[str]) -> bool:
+        """Whether `writes`, which the run stored, are all that it expects in `channels`."""
+        return not channels or 0 < len(writes) == sum(map(len, self.expected(channels).values()))
 
 
 @dataclass(slots=True)
 class Run:
     token: object
     steps: dict[Key, Superstep] = field(default_factory=dict)
-    delta_channels: set[str] = field(default_factory=set)
+    delta_channels: set[str] | None = None
+    """None until the run has read or saved a checkpoint."""
+
+    def saw(self, channels: Iterable[str]) -> None:
+        self.delta_channels = {*(self.delta_channels or ()), *channels}
 
     def at(self, key: Key) -> Superstep:
-        return self.steps.setdefault(key, Superstep())
+        return self.steps.get(key) or self.steps.setdefault(key, Superstep())
 
     def command_before(self, first: Key) -> Key | None:
         """Where a run that began a thread with a `Command` put its update: on a checkpoint that is never saved."""
@@ -78,17 +80,17 @@ class Runs:
     """Every call of one run carries the same `metadata` object in its config, and no other run's does."""
 
     def __init__(self) -> None:
-        self._runs: PerProcess[LRUCache[int, Run]] = PerProcess(partial(LRUCache, MAX_RUNS))
-        self._lock = PerProcess(threading.Lock)
+        self._places: Callable[[int], list[Run]] = lru_cache(MAX_RUNS)(lambda _: [])
 
     def find(self, config: RunnableConfig) -> Run | None:
-        with self._lock():
-            return self._runs().get(id(config.get("metadata")))
+        place = self._places(id(config.get("metadata")))
+        return place[0] if place else None
 
     def start(self, config: RunnableConfig) -> Run | None:
         """Call this for a run's read, which comes before all its writes."""
         if not is_graph_run(config):
             return None
-        with self._lock():
+        if not (place := self._places(id(config["metadata"]))):
             # Holding the object keeps its id from going to another.
-            return self._runs().setdefault(id(config["metadata"]), Run(config["metadata"]))
+            place.append(Run(config["metadata"]))
+        return place[0]

@@ -11,7 +11,6 @@ from langgraph.pregel import Pregel
 
 from delta_savers._upstream import DeltaSnapshot, recast_checkpoint_ns, replay
 from delta_savers.codec import wire
-from delta_savers.codec.values import Slot
 from delta_savers.codec.wire import MSGPACK, Blob
 from delta_savers.errors import SettingError
 from delta_savers.history.stubs import stubs_among
@@ -62,7 +61,7 @@ def _replayed(reader: Reader, record: Record, specs: Reducers) -> dict[str, Blob
         ch: reader.codec.dump(
             replay(specs[ch], load_history(reader.codec, key, ch, trace.steps)).get(),
             f"channel {ch!r}",
-            Slot(*key[:2], ch),
+            (key.thread_id, key.ns, ch),
         )
         for ch, trace in (reader.traces(key, channels) if channels else {}).items()
     }

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 
-from delta_savers._plans import Plan, listing, method
+from delta_savers._plans import Plan, listing
 from delta_savers.errors import ThreadConflictError, UnsupportedError
 from delta_savers.mode.marker import Mode, counted, is_delta
 
@@ -82,10 +82,6 @@ def threads_of_runs(saver: Saver, run_ids: Sequence[str]) -> Plan[set[str]]:
         if any(found.replays and found.parent in doomed and found.key not in doomed for found in facts):
             raise ThreadConflictError(thread_id, "a later checkpoint is built on a run that would be deleted.")
     return threads
-
-
-def call(saver: Saver, name: str, *args: Any, **kwargs: Any) -> Plan[None]:
-    yield method(saver, name, *args, **kwargs)
 
 
 class _Absent:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
-from delta_savers._plans import Plan, arun, awaitable, run, sync
+from delta_savers._plans import Plan, arun, awaitable, called, run, sync
 from delta_savers._upstream import graph_allowlist
 from delta_savers.errors import SettingError, ThreadConflictError
 from delta_savers.lifecycle import convert, foreign, prune, rewrite, threads, verify
@@ -39,10 +39,8 @@ def _ids(name: str, given: Sequence[Any]) -> list[str]:
 
 
 class Lifecycle(BaseCheckpointSaver[Any]):
-    @property
-    @abstractmethod
-    def base(self) -> BaseCheckpointSaver[Any]:
-        """The saver under all our wrappers."""
+    base: BaseCheckpointSaver[Any]
+    """The saver under all our wrappers."""
 
     @abstractmethod
     def forget(self, thread_id: str) -> Plan[None]:
@@ -105,7 +103,7 @@ class Lifecycle(BaseCheckpointSaver[Any]):
         if isinstance(self.base, StoreSaver):
             yield from self._apply(self.base, thread_id, lambda reader: reader.tx.delete_thread(thread_id))
         else:
-            yield from self._changing(thread_id, foreign.call(self.base, "delete_thread", thread_id))
+            yield from self._changing(thread_id, called(self.base, "delete_thread", thread_id))
 
     delete_thread, adelete_thread = sync(_delete_thread), awaitable(_delete_thread)
 
@@ -144,7 +142,7 @@ class Lifecycle(BaseCheckpointSaver[Any]):
                 yield from foreign.check_prune(self.base, thread_id)
         for thread_id in thread_ids:
             if keep_latest:
-                yield from self._changing(thread_id, foreign.call(self.base, "prune", [thread_id]))
+                yield from self._changing(thread_id, called(self.base, "prune", [thread_id]))
             else:
                 yield from self._delete_thread(thread_id)
 
@@ -181,7 +179,7 @@ class Lifecycle(BaseCheckpointSaver[Any]):
             yield from self._changing(target, core.do(core.database.write, target, copy, source))
         else:
             foreign.require(core, "copy_thread")
-            yield from self._changing(target, foreign.call(core, "copy_thread", source, target))
+            yield from self._changing(target, called(core, "copy_thread", source, target))
 
     copy_thread, acopy_thread = sync(_copy_thread), awaitable(_copy_thread)
 
@@ -191,7 +189,7 @@ class Lifecycle(BaseCheckpointSaver[Any]):
         if not isinstance(core := self.base, StoreSaver):
             foreign.require(core, "delete_for_runs")
             changed = yield from foreign.threads_of_runs(core, run_ids)
-            yield from foreign.call(core, "delete_for_runs", run_ids)
+            yield from called(core, "delete_for_runs", run_ids)
             for thread_id in changed:
                 yield from self.forget(thread_id)
             return

@@ -1,7 +1,6 @@
 """Deleting some of a thread's checkpoints, so that the rest read as before."""
 
 import json
-import secrets
 import uuid
 from collections import defaultdict
 from collections.abc import Collection
@@ -15,6 +14,7 @@ from delta_savers.history.stubs import new_stub, stubs_among
 from delta_savers.lifecycle import rewrite
 from delta_savers.lifecycle.rewrite import ROWS_AT_ONCE, Rewriter
 from delta_savers.mode.marker import counted, delta_channels
+from delta_savers.stores import layout
 from delta_savers.stores.layout import Record
 from delta_savers.stores.reader import Reader
 from delta_savers.stores.rows import Key, Write
@@ -65,11 +65,14 @@ def delete_runs(reader: Reader, whole: bool, keys: Collection[Key]) -> None:
     doomed = set(keys)
     anchors = _remove(reader, whole, doomed, fold=False)
     # An exit-durability run hangs its writes on the checkpoint that it started from.
+    freed = False
     for row in reader.pages(anchors, ROWS_AT_ONCE):
         step = json.loads(row.metadata).get("step", -2)
         if tasks := {write.task_id for write in row.writes if is_exit_task(write.task_id, step)}:
             reader.tx.delete_tasks(row.key, tasks)
-            reader.tx.delete_pieces(reader.thread_id, rewrite.orphaned_pieces(reader))
+            freed = True
+    if freed:
+        reader.tx.delete_pieces(reader.thread_id, rewrite.orphaned_pieces(reader))
 
 
 def _remove(reader: Reader, whole: bool, doomed: set[Key], fold: bool) -> list[Key]:
@@ -111,7 +114,7 @@ def _stub(reader: Reader, record: Record) -> Record | None:
     if not needed:
         return None
     versions = {
-        ch: f"{0:032}.{secrets.randbelow(10**12):012}" if step.writes else record.versions[ch]
+        ch: layout.new_version(0) if step.writes else record.versions[ch]
         for ch, step in needed.items()
         if step.seed or not step.writes
     }

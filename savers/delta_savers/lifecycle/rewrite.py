@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TypeVar
 
-from delta_savers.codec.packer import Packer
-from delta_savers.codec.pieces import Known, Packed, Ref, Span, refs_in
+from delta_savers.codec import packer
+from delta_savers.codec.pieces import Batch, Known, Packed, Ref, Span, refs_in
 from delta_savers.codec.unpacker import refs_of_piece
 from delta_savers.stores import layout
 from delta_savers.stores.layout import Pack, Record, Value, reading
@@ -40,21 +41,17 @@ class Rewriter:
         self._reader.tx.put_row(row._replace(blobs=blobs), overwrite=True)
 
     def writes(self, key: Key, writes: Sequence[Write]) -> None:
-        def encode(pack: Pack) -> list[Write]:
-            return [w._replace(blob=layout.store_value(w.blob, self._reader.codec, pack)) for w in writes]
-
         if writes:
-            self._reader.tx.put_writes(key, self._encoded(encode), overwrite=True)
+            stored = self._encoded(partial(layout.store_writes, writes, self._reader.codec))
+            self._reader.tx.put_writes(key, stored, overwrite=True)
 
     def _encoded(self, encode: Callable[[Pack], T]) -> T:
-        if self._known is None:
-            return encode(None)
-        packer = Packer(self._known, self._reader.codec.seal)
-        encoded, batch = encode(packer.pack), packer.batch()
-        if batch.new:
-            self._reader.tx.put_pieces(self._reader.thread_id, batch.new)
-        self._known.committed(batch)
-        return encoded
+        def put_pieces(encoded: T, batch: Batch) -> T:
+            if batch.new:
+                self._reader.tx.put_pieces(self._reader.thread_id, batch.new)
+            return encoded
+
+        return packer.write(self._known, self._reader.codec.seal, encode, put_pieces) if self._known else encode(None)
 
 
 def repack(reader: Reader, whole: bool, compact: bool) -> int:

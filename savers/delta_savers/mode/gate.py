@@ -2,8 +2,9 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Self, cast
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, Self, TypeVar, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -27,6 +28,8 @@ from delta_savers.mode.marker import MARKER, Mode, delta_channels, is_delta, wit
 from delta_savers.options import check_mode, resolve_cache
 from delta_savers.stores.saver import StoreSaver
 from delta_savers.wrapper import Wrapper
+
+T = TypeVar("T")
 
 logger = logging.getLogger("delta_savers")
 
@@ -57,7 +60,7 @@ class GatedSaver(Wrapper):
         # Shared with the clones that `with_allowlist` makes.
         self._seen: Counter[str] = Counter()
         if self._cache is not None and self._mode == "delta":
-            super().__init__(CachedHistorySaver(inner, self._cache), None)
+            super().__init__(CachedHistorySaver(inner, self._cache), None, built_inner=True)
         else:
             super().__init__(inner, self._cache)
         if serde is not None:
@@ -113,10 +116,11 @@ class GatedSaver(Wrapper):
             raise self._refuse(found.config)
         return found
 
-    def _guard_direct_call(self, config: RunnableConfig) -> Plan[None]:
+    def _checking(self, config: RunnableConfig, write: Callable[[], Plan[T]]) -> Plan[T]:
         """A run has passed the gate when it read its checkpoint. A direct caller has not."""
-        if self._mode == "full" and not is_graph_run(config) and config["configurable"].get("checkpoint_id"):
+        if config["configurable"].get("checkpoint_id"):
             yield from self._get_tuple(config)
+        return (yield from write())
 
     def _put(
         self,
@@ -125,20 +129,20 @@ class GatedSaver(Wrapper):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> Plan[RunnableConfig]:
-        deltas = delta_channels(metadata, checkpoint["channel_values"])
         if self._mode == "delta":
-            self._notice_savings(config, metadata, bool(deltas))
-            metadata = cast(CheckpointMetadata, {**metadata, MARKER: "delta"})
-        elif deltas:
+            if not self._seen["deltas"]:
+                self._notice_savings(config, metadata, bool(delta_channels(metadata, checkpoint["channel_values"])))
+            return super()._put(
+                config, checkpoint, cast(CheckpointMetadata, {**metadata, MARKER: "delta"}), new_versions
+            )
+        if deltas := delta_channels(metadata, checkpoint["channel_values"]):
             raise self._refuse(config, _use_delta_mode(deltas))
-        else:
-            yield from self._guard_direct_call(config)
-            # Savers copy a config's scalars into the metadata.
-            for section in ("metadata", "configurable"):
-                if MARKER in (values := cast(Any, config.get(section)) or {}):
-                    config = cast(RunnableConfig, {**config, section: without(values, MARKER)})
-            metadata = without(metadata, MARKER)
-        return (yield from super()._put(config, checkpoint, metadata, new_versions))
+        # Savers copy a config's scalars into the metadata.
+        for section in ("metadata", "configurable"):
+            if MARKER in (values := cast(Any, config.get(section)) or {}):
+                config = cast(RunnableConfig, {**config, section: without(values, MARKER)})
+        put = partial(super()._put, config, checkpoint, without(metadata, MARKER), new_versions)
+        return put() if is_graph_run(config) else self._checking(config, put)
 
     put, aput = sync(_put), awaitable(_put)
 
@@ -146,7 +150,7 @@ class GatedSaver(Wrapper):
         if has_deltas:
             self._seen["deltas"] = 1
         # By step 1, a subgraph that the first node ran has shown whether it has delta channels.
-        elif not self._seen["deltas"] and metadata.get("step", 0) >= 1 and is_graph_run(config):
+        elif metadata.get("step", 0) >= 1 and is_graph_run(config):
             self._seen["deltas"] = 1
             logger.warning(
                 "This saver is in delta mode, but the graph has no DeltaChannel, so no space is saved. "
@@ -156,8 +160,11 @@ class GatedSaver(Wrapper):
     def _put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> Plan[None]:
-        yield from self._guard_direct_call(config)
-        yield from super()._put_writes(config, writes, task_id, task_path)
+        if self._mode == "full" and not is_graph_run(config):
+            return self._checking(config, partial(super()._put_writes, config, writes, task_id, task_path))
+        if self._own and isinstance(self.base, StoreSaver):  # its cache has no use for a write
+            return self.base._put_writes(config, writes, task_id, task_path)
+        return super()._put_writes(config, writes, task_id, task_path)
 
     put_writes, aput_writes = sync(_put_writes), awaitable(_put_writes)
 
@@ -187,7 +194,7 @@ class GatedSaver(Wrapper):
             self.base.database.store.close()
 
     def _close(self) -> Plan[None]:
-        yield work(True, self.close)
+        return work(True, self.close)
 
     aclose = awaitable(_close)
 

@@ -10,30 +10,26 @@ from langgraph.checkpoint.base import EXCLUDED_METADATA_KEYS, CheckpointMetadata
 from delta_savers.limits import MAX_ID_BYTES, MAX_NAMESPACE_BYTES, checked_json, checked_text
 from delta_savers.stores.rows import Key, Query
 
-_MAX_SHORT_ID_BYTES = 256
+MAX_SHORT_ID_BYTES = 256
+SCALARS = (str, int, float)
 
 
-def checked_id(name: str, value: object) -> str:
-    return checked_text(name, value, _MAX_SHORT_ID_BYTES)
+def _key(config: RunnableConfig, limits: tuple[int | None, ...]) -> Key:
+    get = (config.get("configurable") or {}).get
+    return Key(
+        checked_text("thread_id", get("thread_id"), limits[0]),
+        checked_text("checkpoint_ns", ns, limits[1]) if (ns := get("checkpoint_ns")) else "",
+        checked_text("checkpoint_id", id_, limits[2]) if (id_ := get("checkpoint_id")) else "",
+    )
 
 
 def to_read(config: RunnableConfig) -> Key:
     """Length is not checked, so that whatever an official saver wrote can be read and deleted."""
-    configurable = config.get("configurable") or {}
-    return Key(
-        checked_text("thread_id", configurable.get("thread_id")),
-        checked_text("checkpoint_ns", configurable.get("checkpoint_ns") or ""),
-        checked_text("checkpoint_id", configurable.get("checkpoint_id") or ""),
-    )
+    return _key(config, (None, None, None))
 
 
 def to_write(config: RunnableConfig) -> Key:
-    configurable = config.get("configurable") or {}
-    return Key(
-        checked_text("thread_id", configurable.get("thread_id"), MAX_ID_BYTES),
-        checked_text("checkpoint_ns", configurable.get("checkpoint_ns") or "", MAX_NAMESPACE_BYTES),
-        checked_id("checkpoint_id", configurable.get("checkpoint_id") or ""),
-    )
+    return _key(config, (MAX_ID_BYTES, MAX_NAMESPACE_BYTES, MAX_SHORT_ID_BYTES))
 
 
 def to_list(config: RunnableConfig | None, filter: Mapping[str, Any] | None, before: RunnableConfig | None) -> Query:
@@ -52,9 +48,9 @@ def to_list(config: RunnableConfig | None, filter: Mapping[str, Any] | None, bef
 def metadata(config: RunnableConfig, given: CheckpointMetadata) -> dict[str, Any]:
     """What the official savers store, except that they drop a NUL silently, where `checked_json` refuses it."""
     merged: dict[str, Any] = dict(given)
-    for source in (config.get("metadata"), config.get("configurable")):
-        for key, value in (source or {}).items():
-            if isinstance(value, str | int | float) and key not in EXCLUDED_METADATA_KEYS and key[:2] != "__":
+    for source in filter(None, (config.get("metadata"), config.get("configurable"))):
+        for key, value in source.items():
+            if isinstance(value, SCALARS) and key not in EXCLUDED_METADATA_KEYS and key[:2] != "__":
                 merged.setdefault(key, value)
     return merged
 

@@ -3,27 +3,32 @@
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Self, TypeVar
 
+from delta_cache.process import PerProcess
 from delta_savers._upstream import NULL_TASK_ID
-from delta_savers.codec import frames
-from delta_savers.codec.packer import Packer
-from delta_savers.codec.pieces import Batch, Known
+from delta_savers.codec import packer
+from delta_savers.codec.pieces import NO_PIECES, Batch, Known
 from delta_savers.codec.values import Codec
 from delta_savers.codec.wire import Blob
 from delta_savers.errors import BrokenHistoryError, StorageError
 from delta_savers.history import conflicts
 from delta_savers.history.chain import Step, Trace
+from delta_savers.history.recent import RecentWrites
 from delta_savers.history.runs import Run, Runs, Superstep
 from delta_savers.history.stubs import new_stub
 from delta_savers.mode.marker import STUB, counted
 from delta_savers.stores import layout
-from delta_savers.stores.layout import Pack, Record
+from delta_savers.stores.layout import Pack, Record, is_snapshot
 from delta_savers.stores.reader import Reader
-from delta_savers.stores.rows import Key, Query, Rivals, Row, Store, Write
+from delta_savers.stores.rows import NO_RIVALS, Key, Query, Rivals, Row, Store, Write
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+Saved = tuple[Key, dict[str, Step]]
+"""A stored checkpoint, and its step for each delta channel."""
 
 _WORTH_A_READ = 4096
 
@@ -39,6 +44,7 @@ class Database:
         self.compact = compact
         self.read_only = read_only
         self.runs = Runs()
+        self._recent = PerProcess(RecentWrites)
         if compact and not read_only:
             store.enable_pieces()
 
@@ -54,9 +60,9 @@ class Database:
     def read(self, thread_id: str, work: Callable[[Reader], T]) -> T:
         memo = self.codec.memos.of(thread_id)
         try:
+            return self.store.read(lambda tx: work(Reader(tx, self.codec, thread_id, memo.pieces)))
+        except BrokenHistoryError:
             # A prune or repack between two statements of a read looks like damage. In a snapshot it cannot.
-            with suppress(BrokenHistoryError):
-                return self.store.read(lambda tx: work(Reader(tx, self.codec, thread_id, memo.pieces)))
             return self.inspect(thread_id, work)
         finally:
             self.codec.memos.weigh(memo, "pieces", memo.pieces.size)
@@ -110,48 +116,48 @@ class Database:
 
     def put_writes(self, key: Key, writes: Sequence[Write], run: Run | None) -> None:
         self.require_writable()
-        overwrite = all(write.idx < 0 for write in writes)
-        step, rivals = run.at(key) if run else None, Rivals()
-        if run and step:
-            step.wrote(writes)
-            # The first run to store a write has the step, so that of two in a race, one wins.
-            if channels := sorted(run.delta_channels.intersection(w.channel for w in writes) - step.claimed):
-                rivals = Rivals(channels, step.tasks())
-
-        def encode(pack: Pack) -> list[Write]:
-            return [w._replace(blob=layout.store_value(w.blob, self.codec, pack)) for w in writes]
+        if not writes:
+            return
+        ordinary = [write for write in writes if write.idx >= 0]
+        step, rivals, deltas = None, NO_RIVALS, ordinary
+        if run:
+            (step := run.at(key)).wrote(ordinary)
+            if run.delta_channels is not None:
+                deltas = [write for write in ordinary if write.channel in run.delta_channels]
+                # The first run to store a write has the step, so that of two in a race, one wins.
+                if channels := {write.channel for write in deltas} - step.claimed:
+                    rivals = Rivals(sorted(channels), step.tasks())
 
         def commit(stored: list[Write], batch: Batch) -> int:
             def carefully(reader: Reader) -> int:
                 admitted = {w.idx for w in conflicts.admit_writes(reader, key, writes, step, rivals.channels)}
                 _put_batch(reader, batch)
-                return reader.tx.put_writes(key, [w for w in stored if w.idx in admitted], overwrite)
+                return reader.tx.put_writes(key, [w for w in stored if w.idx in admitted], not ordinary)
 
-            count = self.store.try_writes(key, stored, overwrite, rivals, batch)
+            count = self.store.try_writes(key, stored, not ordinary, rivals, batch)
             return self.write(key.thread_id, carefully) if count is None else count
 
-        count = self._packed(key.thread_id, encode, commit)
+        count = self._packed(key.thread_id, partial(layout.store_writes, writes, self.codec), commit)
         if step:
             step.claimed.update(rivals.channels)
             if count < len(writes):
                 step.unstored[writes[0].task_id] = writes
+            elif deltas:
+                self._recent().add(step, deltas)
 
-    def put(self, record: Record, moved: Sequence[str], continues: bool, run: Run | None) -> dict[str, Step]:
-        """Store a checkpoint. Returns its step for each delta channel.
-
-        `moved` is the channels whose version differs from the parent's. Only a run's word is taken for it.
-        """
+    def put(self, record: Record, moved: Sequence[str], continues: bool, run: Run | None) -> Saved:
+        """`moved` is the channels whose version differs from the parent's. Only a run's word is taken for it."""
         self.require_writable()
         deltas = counted(record.metadata)
         if run and not record.parent_id and deltas.keys() & moved:
             self._adopt_command(record, run)
         key, parent = record.key, record.key.at(record.parent_id or "")
-        step = run.steps.pop(parent, Superstep()) if run else None
-        channels = [ch for ch in deltas if ch in moved and not record.holds(ch)]
-        expected = sum(map(len, step.expected(channels).values())) if step else 0
-        plain_sailing = not (step and step.unstored) and (
-            not deltas or (step is not None and (expected > 0 or not channels))
-        )
+        step = (run.steps.pop(parent, None) or Superstep()) if run else None
+        replayed = [channel for channel in deltas if not record.holds(channel)]
+        channels = [channel for channel in replayed if channel in moved]
+        ours = sorted([write for write in self._recent().take(step) if write.channel in channels]) if step else []
+        # If the run made every write that it expects, and the store counts no more, they need not be read back.
+        plain_sailing = not deltas if step is None else not step.unstored and step.consists_of(ours, channels)
         known = self._primed(record) if self.compact else None
 
         def commit(row: Row, batch: Batch) -> list[Write]:
@@ -159,26 +165,23 @@ class Database:
                 taken, missing = conflicts.admit_checkpoint(reader, record, step, continues)
                 _put_batch(reader, batch)
                 if missing:
-                    sealed = [write._replace(blob=self.codec.seal(write.blob)) for write in missing]
-                    reader.tx.put_writes(parent, sealed, False)
+                    reader.tx.put_writes(parent, layout.store_writes(missing, self.codec, None), False)
                 reader.tx.put_row(row)
                 return taken
 
-            taken = self.store.try_row(row, channels, expected, batch) if plain_sailing else None
-            if taken is None:
-                return self.write(key.thread_id, carefully)
-            return self._plain(parent, taken)
+            if plain_sailing and self.store.try_row(row, channels, len(ours), batch):
+                return ours
+            return self.write(key.thread_id, carefully)
 
-        whole = self.store.whole_rows
-        taken = self._packed(key.thread_id, lambda pack: layout.to_row(record, self.codec, whole, pack), commit)
+        taken = self._packed(key.thread_id, partial(layout.to_row, record, self.codec, self.store.whole_rows), commit)
         if known:
             known.tips[key.ns] = key.id
-        steps = {ch: Step(key.id, None, record.values[ch], stored=True) for ch in record.snapshots()}
-        for channel in deltas:
+        steps = {ch: Step(key.id, None, blob, stored=True) for ch, blob in record.values.items() if is_snapshot(blob)}
+        for channel in replayed:
             writes = [(write.task_id, write.blob) for write in taken if write.channel == channel]
-            if not record.holds(channel) and (writes or channel not in moved):
+            if writes or channel not in moved:
                 steps[channel] = Step(key.id, record.parent_id if channel in record.versions else None, None, writes)
-        return steps
+        return key, steps
 
     def _adopt_command(self, first: Record, run: Run) -> None:
         """Give a thread's first checkpoint a stub for a parent, if it is made of writes that would have no home."""
@@ -193,11 +196,6 @@ class Database:
 
         self.write(unsaved.thread_id, move_writes)
         first.parent_id, run.steps[stub.key] = stub.key.id, run.steps.pop(unsaved)
-
-    def _plain(self, key: Key, writes: list[Write]) -> list[Write]:
-        if any(frames.is_compact(write.blob) for write in writes):
-            return self.read(key.thread_id, lambda reader: reader.plain_writes(key, writes))
-        return [write._replace(blob=self.codec.unseal(write.blob)) for write in writes]
 
     def _primed(self, record: Record) -> Known | None:
         """What this worker knows of the thread's pieces, if that covers the parent's state.
@@ -218,24 +216,18 @@ class Database:
     def _packed(self, thread_id: str, encode: Callable[[Pack], R], commit: Callable[[R, Batch], T]) -> T:
         """Encode something in the saver's format, and commit it together with its pieces."""
         if not self.compact:
-            return commit(encode(None), Batch())
+            return commit(encode(None), NO_PIECES)
         memos = self.codec.memos
         memo = memos.of(thread_id)
-        for known in (memo.pieces, Known()):
-            try:
-                with known.lock:
-                    packer = Packer(known, self.codec.seal)
-                    encoded, batch = encode(packer.pack), packer.batch()
-                result = commit(encoded, batch)
-            except BaseException as error:
-                memos.forget(thread_id)
-                if not isinstance(error, _PiecesGone):
-                    raise
-            else:
-                known.committed(batch)
-                memos.weigh(memo, "pieces", memo.pieces.size)
-                return result
-        raise AssertionError("a batch that needs no older piece cannot miss one")
+        try:
+            result = packer.write(memo.pieces, self.codec.seal, encode, commit)
+        except BaseException as error:
+            memos.forget(thread_id)
+            if not isinstance(error, _PiecesGone):
+                raise
+            return packer.write(Known(), self.codec.seal, encode, commit)
+        memos.weigh(memo, "pieces", memo.pieces.size)
+        return result
 
 
 def _put_batch(reader: Reader, batch: Batch) -> None:

@@ -2,8 +2,7 @@
 
 import base64
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +10,7 @@ import ormsgpack
 import zstandard
 from msgpack import UnpackException
 
+from delta_cache.process import unique
 from delta_savers._upstream import MSGPACK_OPTIONS
 from delta_savers.codec import frames, wire
 from delta_savers.codec.pieces import Packed
@@ -25,6 +25,7 @@ Value = Blob | Packed
 Pack = Callable[[Blob], Packed] | None
 
 _MAX_INLINE_TEXT = 256
+_WORTH_A_FRAME = 128
 _PACKED = "delta_compact"
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, UnpackException, zstandard.ZstdError)
 
@@ -54,7 +55,7 @@ class Record:
         return versions
 
     def holds(self, channel: str) -> bool:
-        return channel in self.values or channel in self.inline
+        return channel in self.values or channel in self.head["channel_values"]
 
     def snapshots(self) -> list[str]:
         return [channel for channel, value in self.values.items() if is_snapshot(value)]
@@ -65,17 +66,28 @@ def is_snapshot(value: Value) -> bool:
     return value.type == MSGPACK and type(start) is bytes and wire.is_snapshot(start)
 
 
-@contextmanager
-def reading(key: Key) -> Iterator[None]:
+class reading:
     """Turn a failure to make sense of stored bytes into an error that names the checkpoint."""
-    try:
-        yield
-    except DeltaSaverError:
-        raise
-    except _DAMAGE as error:
-        raise broken(key.thread_id, key.id, f"its data is damaged, or the key is wrong ({error})") from error
-    except NotImplementedError as error:
-        raise StorageError(f"Thread {key.thread_id}: this serializer cannot read the data. {error}") from error
+
+    def __init__(self, key: Key) -> None:
+        self._key = key
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or isinstance(error, DeltaSaverError):
+            return
+        thread_id, _, checkpoint_id = self._key
+        if isinstance(error, _DAMAGE):
+            raise broken(thread_id, checkpoint_id, f"its data is damaged, or the key is wrong ({error})") from error
+        if isinstance(error, NotImplementedError):
+            raise StorageError(f"Thread {thread_id}: this serializer cannot read the data. {error}") from error
+
+
+def new_version(number: int) -> str:
+    """Two branches must never give a channel the same version, even if the program seeds `random`."""
+    return f"{number:032}.{unique().randrange(10**12):012}"
 
 
 def stays_inline(value: Any, codec: Codec) -> bool:
@@ -86,7 +98,13 @@ def stays_inline(value: Any, codec: Codec) -> bool:
 
 
 def store_value(blob: Blob, codec: Codec, pack: Pack) -> Blob:
-    return codec.seal(frames.frame(tuple(pack(blob))) if pack and blob.data else blob)
+    return codec.seal(frames.frame(tuple(pack(blob))) if pack and len(blob.data) >= _WORTH_A_FRAME else blob)
+
+
+def store_writes(writes: Iterable[Write], codec: Codec, pack: Pack) -> list[Write]:
+    if not (pack or codec.cipher):
+        return list(writes)
+    return [Write(*write[:4], store_value(write.blob, codec, pack)) for write in writes]
 
 
 def open_value(stored: Blob, codec: Codec) -> Value:
@@ -142,12 +160,13 @@ def _compact_body(head: dict[str, Any], values: dict[str, Blob], codec: Codec, p
 
 def _body(head: dict[str, Any], values: dict[str, Blob], codec: Codec) -> Blob:
     if values and not codec.opaque and all(blob.type in (MSGPACK, "bytes") for blob in values.values()):
-        spliced = {ch: ormsgpack.Fragment(b.data) if b.type == MSGPACK else b.data for ch, b in values.items()}
+        places = {ch: wire.HOLE if blob.type == MSGPACK else blob.data for ch, blob in values.items()}
         try:
-            whole = {**head, "channel_values": head["channel_values"] | spliced}
-            return Blob(MSGPACK, ormsgpack.packb(whole, option=MSGPACK_OPTIONS))
+            rest = ormsgpack.packb({**head, "channel_values": head["channel_values"] | places}, option=MSGPACK_OPTIONS)
         except TypeError:
             pass  # the head itself holds objects, as it does in checkpoints before version 4
+        else:
+            return Blob(MSGPACK, wire.filled(rest, [blob.data for blob in values.values() if blob.type == MSGPACK]))
     loaded = {channel: codec.load(blob) for channel, blob in values.items()}
     return codec.dump({**head, "channel_values": head["channel_values"] | loaded}, "the checkpoint")
 
@@ -179,5 +198,8 @@ def _split(body: Blob, codec: Codec) -> tuple[dict[str, Any], dict[str, Value]]:
 
 def lost_snapshots(row: Row, record: Record) -> list[str]:
     """Delta channels that have a snapshot's inline marker and no blob behind it."""
-    marked = [channel for channel, value in record.inline.items() if value is True]
-    return [ch for ch in marked if row.parent_counters and ch in (json.loads(row.parent_counters) or ())]
+    if not row.parent_counters:
+        return []
+    return [
+        ch for ch, value in record.inline.items() if value is True and ch in (json.loads(row.parent_counters) or ())
+    ]

@@ -17,8 +17,7 @@ from delta_savers.codec import frames
 from delta_savers.codec.pieces import Piece, Ref, Span
 from delta_savers.codec.wire import Blob
 from delta_savers.mode.marker import STUB, counted, is_delta
-from delta_savers.stores.rows import Key, Query, Row, Store, Summary, Tx, Write, matches
-from delta_savers.stores.sql import to_write
+from delta_savers.stores.rows import Key, Query, Row, Store, Summary, Tx, Write, matches, to_write
 
 T = TypeVar("T")
 

@@ -16,12 +16,12 @@ from psycopg_pool import PoolClosed
 from delta_savers.codec.pieces import Batch
 from delta_savers.errors import StorageError
 from delta_savers.stores import postgres_guarded as guarded
-from delta_savers.stores import postgres_tx
+from delta_savers.stores import postgres_pipeline, postgres_tx
 from delta_savers.stores.postgres_connections import Connections
 from delta_savers.stores.postgres_tx import PostgresTx
 from delta_savers.stores.postgres_urls import scrubbed
 from delta_savers.stores.rows import Key, Rivals, Row, Store, Tx, Write
-from delta_savers.stores.sql import PIECES, to_write
+from delta_savers.stores.sql import PIECES
 
 T = TypeVar("T")
 
@@ -127,30 +127,32 @@ class PostgresStore(Store):
 
         return self._run(locked)
 
-    def _guarded(self, at: Key, statement: str, *parameters: Any) -> list[Any]:
+    def _guarded(self, at: Key, statement: str, *parameters: Any) -> int | None:
         """One round trip and one transaction, but two statements: the second must see what the first waited for."""
+        locks = _lock_id(self.identity, at.thread_id), _lock_id(self.identity, *at)
+        statements = [
+            (postgres_tx.filled(text, self._schema, self._has_task_path), values)
+            for text, values in ((self._lock, locks), (statement, parameters))
+        ]
 
-        def send(tx: PostgresTx) -> list[Any]:
-            with tx.connection.pipeline():
-                tx.send(self._lock, _lock_id(self.identity, at.thread_id), _lock_id(self.identity, *at))
-                cursor = tx.send(statement, *parameters)
-            return list(cursor.fetchall())
+        def send(tx: PostgresTx) -> bytes | None:
+            if tx.connection.pgconn.pipeline_status:  # the caller's own pipeline is open on it
+                return None
+            return postgres_pipeline.run(tx.connection, statements, self._connections.prepare)
 
-        return self._run(send)
+        return None if (count := self._run(send)) is None else int(count)
 
     def try_writes(
         self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch
     ) -> int | None:
         if not self._can_guard or len(writes) + len(batch.new) > guarded.MAX_ROWS:
             return super().try_writes(key, writes, overwrite, rivals, batch)
-        ((allowed, stored),) = self._guarded(key, *guarded.writes(key, writes, overwrite, rivals, batch))
-        return stored if allowed else None
+        return self._guarded(key, *guarded.writes(key, writes, overwrite, rivals, batch))
 
-    def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> list[Write] | None:
+    def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> bool:
         if not self._can_guard or len(row.blobs) + len(batch.new) > guarded.MAX_ROWS:
             return super().try_row(row, channels, expected, batch)
-        found = self._guarded(row.key.at(row.parent_id or ""), *guarded.row(row, channels, expected, batch))
-        return sorted(to_write(*columns[1:]) for columns in found if columns[2] is not None) if found[0][0] else None
+        return bool(self._guarded(row.key.at(row.parent_id or ""), *guarded.row(row, channels, expected, batch)))
 
     def close(self) -> None:
         self._connections.close()

@@ -1,6 +1,7 @@
 """`Tx.try_writes` and `Tx.try_row`, each as one Postgres statement that writes nothing unless `guard.ok`."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from delta_savers.codec.pieces import Batch
@@ -8,72 +9,64 @@ from delta_savers.stores.postgres_tx import BLOB_KEY, DELTA_CHILDREN, ON_ROW_CON
 from delta_savers.stores.rows import Key, Rivals, Row, Write
 from delta_savers.stores.sql import AT_KEY, WRITE_KEY, json_list, on_write_conflict
 
-# Rows go in as VALUES, which psycopg sends much faster than arrays. Each count is a statement to prepare.
+# Rows go in as VALUES, and each count of them is a statement to prepare.
 MAX_ROWS = 32
+
+_NO_CHILDREN = f"NOT EXISTS ({DELTA_CHILDREN})"
+_WRITES_TO = f"FROM {{writes}} WHERE {AT_KEY} AND channel = ANY(ARRAY({{texts}}))"
+_NO_RIVALS = f"NOT EXISTS (SELECT 1 {_WRITES_TO} AND task_id <> ALL(ARRAY({{texts}})))"
+_WRITE_COUNT = f"(SELECT count(*) {_WRITES_TO}) = ?::int"
+_EXISTS = f"EXISTS (SELECT 1 FROM {{checkpoints}} WHERE {AT_KEY})"
+_HAS_PIECES = f"({PIECES_PRESENT}) = ?::int"
 
 Clause = tuple[Any, ...]
 """SQL, and then its parameters."""
 
 
-def _joined(separator: str, clauses: Sequence[Clause]) -> Clause:
-    return separator.join(clause[0] for clause in clauses), *(value for clause in clauses for value in clause[1:])
+@lru_cache(512)
+def _insert(table: str, shared: int, types: str, count: int, on_conflict: str = "ON CONFLICT DO NOTHING") -> str:
+    one = f"({', '.join(f'?::{name}' for name in types.split())})"
+    source = f"{'?::text, ' * shared}new.* FROM guard, (VALUES {', '.join([one] * count)}) new WHERE ok"
+    return f"INSERT INTO {table} SELECT {source} {on_conflict} RETURNING 1"
 
 
-def _insert(
-    table: str, shared: Sequence[str], types: Sequence[str], rows: Sequence[Sequence[Any]], rest: str
-) -> Clause:
-    one = f"({', '.join(f'?::{name}' for name in types)})"
-    source = f"{'?, ' * len(shared)}new.* FROM guard, (VALUES {', '.join([one] * len(rows))}) new WHERE ok"
-    return f"INSERT INTO {table} SELECT {source} {rest}", *shared, *(value for row in rows for value in row)
+@lru_cache(512)
+def _text(conditions: tuple[str, ...], inserts: tuple[str, ...]) -> str:
+    steps = ", ".join(f"insert_{place} AS ({insert})" for place, insert in enumerate(inserts))
+    guard = f"guard AS MATERIALIZED (SELECT {' AND '.join(conditions) or 'true'} AS ok)"
+    return f"WITH {guard}, {steps} SELECT CASE WHEN ok THEN (SELECT count(*) FROM insert_0) END FROM guard"
 
 
-def _statement(thread_id: str, conditions: list[Clause], batch: Batch, inserts: list[Clause], result: str) -> Clause:
+def _statement(thread_id: str, conditions: list[Clause], inserts: list[Clause], batch: Batch) -> Clause:
+    """It gives how many rows the first insert stored, or NULL if the guard failed."""
     if batch.needs:
-        conditions.append((f"({PIECES_PRESENT}) = ?::int", json_list(batch.needs), thread_id, len(batch.needs)))
+        conditions.append((_HAS_PIECES, json_list(batch.needs), thread_id, len(batch.needs)))
     if batch.new:
-        table, types = "{pieces} (thread_id, chain, seq, type, blob)", ("bigint", "bigint", "text", "bytea")
-        pieces = [(piece.chain, piece.seq, *piece.blob) for piece in batch.new]
-        inserts.append(_insert(table, [thread_id], types, pieces, "ON CONFLICT DO NOTHING"))
-    condition, *parameters = _joined(" AND ", conditions)
-    steps = [(f"insert_{place} AS ({sql})", *values) for place, (sql, *values) in enumerate(inserts)]
-    sql, *values = _joined(", ", [(f"guard AS MATERIALIZED (SELECT {condition} AS ok)", *parameters), *steps])
-    return f"{sql} SELECT {result}", *values
+        insert = _insert("{pieces} (thread_id, chain, seq, type, blob)", 1, "bigint bigint text bytea", len(batch.new))
+        inserts.append((insert, thread_id, *[value for p in batch.new for value in (p.chain, p.seq, *p.blob)]))
+    text = _text(tuple([clause[0] for clause in conditions]), tuple([clause[0] for clause in inserts]))
+    return text, *[value for clause in conditions + inserts for value in clause[1:]]
 
 
 def writes(key: Key, rows: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch) -> Clause:
-    """Gives one row: whether the guard passed, and how many writes were stored."""
-    conditions: list[Clause] = [(f"NOT EXISTS ({DELTA_CHILDREN})", *key, key.id, json_list(w.channel for w in rows))]
+    conditions: list[Clause] = [(_NO_CHILDREN, *key, key.id, json_list([w.channel for w in rows]))]
     if rivals.channels:
-        others = f"{AT_KEY} AND channel = ANY(ARRAY({{texts}})) AND task_id <> ALL(ARRAY({{texts}}))"
-        conditions.append((f"NOT EXISTS (SELECT 1 FROM {{writes}} WHERE {others})", *key, *map(json_list, rivals)))
-    insert = _insert(
-        f"{{writes}} ({WRITE_KEY}, task_path, channel, type, blob)",
-        key,
-        ("text", "int", "text", "text", "text", "bytea"),
-        [(w.task_id, w.idx, w.task_path, w.channel, *w.blob) for w in rows],
-        f"{on_write_conflict(overwrite)} RETURNING 1",
-    )
-    sql, *values = _statement(
-        key.thread_id, conditions, batch, [insert], "ok, (SELECT count(*) FROM insert_0) FROM guard"
-    )
-    return f"WITH {sql}", *values
+        conditions.append((_NO_RIVALS, *key, json_list(rivals.channels), json_list(rivals.ours)))
+    table = f"{{writes}} ({WRITE_KEY}, task_path, channel, type, blob)"
+    insert = _insert(table, 3, "text int text text text bytea", len(rows), on_write_conflict(overwrite))
+    values = [value for w in rows for value in (w.task_id, w.idx, w.task_path, w.channel, *w.blob)]
+    return _statement(key.thread_id, conditions, [(insert, *key, *values)], batch)
 
 
 def row(stored: Row, channels: Sequence[str], expected: int, batch: Batch) -> Clause:
-    """Gives whether the guard passed, beside each of the parent's writes to `channels`."""
     parent = stored.key.at(stored.parent_id or "")
-    conditions: list[Clause] = [("(SELECT count(*) FROM taken) = ?::int", expected)]
-    if stored.parent_id:
-        conditions.append((f"EXISTS (SELECT 1 FROM {{checkpoints}} WHERE {AT_KEY})", *parent))
-    columns = [(stored.parent_id, stored.body, stored.metadata)]
-    inserts = [
-        _insert(f"{{checkpoints}} ({ROW_COLUMNS})", stored.key, ("text", "jsonb", "jsonb"), columns, ON_ROW_CONFLICT)
-    ]
-    if blobs := [(*name, *blob) for name, blob in stored.blobs.items()]:
-        table, types = f"{{blobs}} ({BLOB_KEY}, type, blob)", ("text", "text", "text", "bytea")
-        inserts.append(_insert(table, stored.key[:2], types, blobs, "ON CONFLICT DO NOTHING"))
-    sql, *values = _statement(
-        parent.thread_id, conditions, batch, inserts, "ok, taken.* FROM guard LEFT JOIN taken ON ok"
-    )
-    taken = f"SELECT task_path, task_id, idx, channel, type, blob FROM {{writes}} WHERE {AT_KEY}"
-    return f"WITH taken AS ({taken} AND channel = ANY(ARRAY({{texts}}))), {sql}", *parent, json_list(channels), *values
+    conditions: list[Clause] = [(_EXISTS, *parent)] if stored.parent_id else []
+    if channels:
+        conditions.append((_WRITE_COUNT, *parent, json_list(channels), expected))
+    insert = _insert(f"{{checkpoints}} ({ROW_COLUMNS})", 3, "text jsonb jsonb", 1, ON_ROW_CONFLICT)
+    inserts: list[Clause] = [(insert, *stored.key, stored.parent_id, stored.body, stored.metadata)]
+    if stored.blobs:
+        insert = _insert(f"{{blobs}} ({BLOB_KEY}, type, blob)", 2, "text text text bytea", len(stored.blobs))
+        values = [value for name, blob in stored.blobs.items() for value in (*name, *blob)]
+        inserts.append((insert, *stored.key[:2], *values))
+    return _statement(parent.thread_id, conditions, inserts, batch)

@@ -12,8 +12,8 @@ from psycopg.rows import tuple_row
 from delta_savers.codec.pieces import Piece, Ref, Span
 from delta_savers.codec.wire import Blob
 from delta_savers.mode.marker import COUNTERS, MARKER, STUB
-from delta_savers.stores.rows import Key, Query, Row, Summary
-from delta_savers.stores.sql import AT_KEY, PIECES, SqlTx, json_list, to_piece, to_write
+from delta_savers.stores.rows import Key, Query, Row, Summary, to_write
+from delta_savers.stores.sql import AT_KEY, PIECES, SqlTx, json_list, to_piece
 
 CREATE_PIECES = """CREATE TABLE IF NOT EXISTS {pieces} (
     chain BIGINT NOT NULL, seq BIGINT NOT NULL, thread_id TEXT NOT NULL, type TEXT NOT NULL, blob BYTEA NOT NULL,
@@ -107,13 +107,9 @@ class PostgresTx(SqlTx):
         self._has_task_path = has_task_path
         self._prepare = prepare
 
-    def send(self, statement: str, *parameters: Any) -> Any:
-        cursor = self.connection.cursor(binary=True, row_factory=tuple_row)
-        query = filled(statement, self._schema, self._has_task_path)
-        return cursor.execute(query, parameters, prepare=self._prepare)
-
     def sql(self, statement: str, *parameters: Any) -> list[Any]:
-        cursor = self.send(statement, *parameters)
+        cursor = self.connection.cursor(binary=True, row_factory=tuple_row)
+        cursor.execute(filled(statement, self._schema, self._has_task_path), parameters, prepare=self._prepare)
         return list(cursor.fetchall()) if cursor.rownumber is not None else []
 
     def sql_many(self, statement: str, parameters: Iterable[Sequence[Any]]) -> int:

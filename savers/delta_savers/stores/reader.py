@@ -71,6 +71,7 @@ class Reader:
 
     def make_plain(self, records: Sequence[Record]) -> None:
         """Replace the records' values and writes with plain bytes, fetching their pieces together."""
+        records = [record for record in records if record.values or record.writes]
         stored = [
             value
             for record in records

@@ -34,6 +34,10 @@ class Write(NamedTuple):
     blob: Blob
 
 
+def to_write(task_path: str, task_id: str, idx: int, channel: str, kind: str, data: bytes | None) -> Write:
+    return Write(task_path, task_id, idx, channel, Blob(kind, data or b""))
+
+
 class Row(NamedTuple):
     """A stored checkpoint.
 
@@ -72,6 +76,9 @@ class Rivals(NamedTuple):
 
     channels: Sequence[str] = ()
     ours: Sequence[str] = ()
+
+
+NO_RIVALS = Rivals()
 
 
 class Tx(ABC):
@@ -181,16 +188,15 @@ class Tx(ABC):
             return None
         return self.put_writes(key, writes, overwrite) if self.put_batch(key.thread_id, batch) else None
 
-    def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> list[Write] | None:
-        """`put_row`, if the parent exists and has `expected` writes to `channels`, which are returned."""
+    def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> bool:
+        """`put_row`, if the parent exists and has `expected` writes to `channels`."""
         parent = row.key.at(row.parent_id or "")
         if row.parent_id and not self.exists(parent):
-            return None
-        taken = self.writes(parent, channels) if channels else []
-        if len(taken) != expected or not self.put_batch(row.key.thread_id, batch):
-            return None
+            return False
+        if (channels and len(self.writes(parent, channels)) != expected) or not self.put_batch(parent.thread_id, batch):
+            return False
         self.put_row(row)
-        return taken
+        return True
 
 
 class Store(ABC):
@@ -219,7 +225,7 @@ class Store(ABC):
     ) -> int | None:
         return self._quickly(key, lambda tx: tx.try_writes(key, writes, overwrite, rivals, batch))
 
-    def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> list[Write] | None:
+    def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> bool:
         return self._quickly(row.key, lambda tx: tx.try_row(row, channels, expected, batch))
 
     def _quickly(self, key: Key, work: Callable[[Tx], T]) -> T:

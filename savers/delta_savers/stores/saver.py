@@ -16,17 +16,18 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from delta_cache.process import unique
 from delta_savers._plans import Plan, arun, awaitable, run, sync, work
-from delta_savers.codec.values import Codec, Slot
+from delta_savers.codec.values import Codec
 from delta_savers.codec.wire import Blob
+from delta_savers.errors import InputError
 from delta_savers.history import chain
 from delta_savers.history.chain import Step, Trace
 from delta_savers.history.runs import Superstep, digests, is_graph_run
 from delta_savers.limits import checked_text
 from delta_savers.mode.marker import delta_channels
 from delta_savers.stores import addresses, layout
-from delta_savers.stores.database import Database
+from delta_savers.stores.addresses import MAX_SHORT_ID_BYTES, SCALARS
+from delta_savers.stores.database import Database, Saved
 from delta_savers.stores.layout import Record, reading
 from delta_savers.stores.reader import PAGE
 from delta_savers.stores.rows import Key, Query, Store, Write
@@ -50,18 +51,15 @@ class StoreSaver(BaseCheckpointSaver[str]):
         self.database = self.database.with_codec(Codec(serde, self.database.codec.memos))
 
     def get_next_version(self, current: str | None, channel: None) -> str:
-        # Two branches must never give a channel the same version, even if the program seeds `random`.
-        number = 0 if current is None else int(str(current).partition(".")[0])
-        return f"{number + 1:032}.{unique().randrange(10**12):012}"
+        return layout.new_version(1 if current is None else int(str(current).partition(".")[0]) + 1)
 
     def do(self, function: Callable[..., T], *args: Any) -> Plan[T]:
-        result: T = yield work(self.database.store.blocking, function, *args)
-        return result
+        return work(self.database.store.blocking, function, *args)
 
     def _tuple(self, record: Record) -> CheckpointTuple:
         codec, key = self.database.codec, record.key
         with reading(key):
-            values = {ch: codec.load(cast(Blob, v), Slot(*key[:2], ch)) for ch, v in record.values.items()}
+            values = {ch: codec.load(cast(Blob, v), (key.thread_id, key.ns, ch)) for ch, v in record.values.items()}
             writes = [(write.task_id, write.channel, codec.load(write.blob)) for write in record.writes]
         return CheckpointTuple(
             key.config(),
@@ -82,7 +80,7 @@ class StoreSaver(BaseCheckpointSaver[str]):
         found = self._tuple(record)
         if run:
             run.steps.setdefault(record.key, Superstep(digests(record.writes)))
-            run.delta_channels.update(delta_channels(found.metadata, found.checkpoint["channel_values"]))
+            run.saw(delta_channels(found.metadata, found.checkpoint["channel_values"]))
         return found
 
     get_tuple, aget_tuple = sync(_get_tuple), awaitable(_get_tuple)
@@ -146,10 +144,10 @@ class StoreSaver(BaseCheckpointSaver[str]):
         checkpoint: Checkpoint,
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
-    ) -> Plan[tuple[Key, dict[str, Step]]]:
+    ) -> Plan[Saved]:
         """Values are live objects that a node may change, so they are encoded now, before the plan runs."""
         database, parent = self.database, addresses.to_write(config)
-        key = parent.at(addresses.checked_id("checkpoint_id", checkpoint["id"]))
+        key = parent.at(checked_text("checkpoint_id", checkpoint["id"], MAX_SHORT_ID_BYTES))
         run = database.runs.find(config)
         versions = checkpoint["channel_versions"]
         record = Record(
@@ -161,13 +159,15 @@ class StoreSaver(BaseCheckpointSaver[str]):
                 if _is_scalar(value) or database.store.whole_rows:
                     record.inline[channel] = value
             elif not run or database.store.whole_rows or channel in new_versions or _is_scalar(value):
-                record.values[channel] = database.codec.dump(value, f"channel {channel!r}", Slot(*key[:2], channel))
+                record.values[channel] = database.codec.dump(
+                    value, f"channel {channel!r}", (key.thread_id, key.ns, channel)
+                )
             else:
                 record.carried.add(channel)
         if run:
-            run.delta_channels.update(delta_channels(metadata, checkpoint["channel_values"]))
+            run.saw(delta_channels(metadata, checkpoint["channel_values"]))
         continues = is_graph_run(config) and not versions.keys() <= new_versions.keys()
-        return self.do(lambda: (key, database.put(record, builtins.list(new_versions), continues, run)))
+        return work(database.store.blocking, database.put, record, builtins.list(new_versions), continues, run)
 
     def _inline(self, value: Any) -> bool:
         database = self.database
@@ -190,29 +190,27 @@ class StoreSaver(BaseCheckpointSaver[str]):
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> Plan[None]:
         key = addresses.to_write(config)
-        addresses.checked_id("checkpoint_id", key.id or None)
-        task = checked_text("task_path", task_path), addresses.checked_id("task_id", task_id)
-        encoded = {
-            (idx := WRITES_IDX_MAP.get(channel, place)): Write(
-                *task,
-                idx,
-                checked_text("a channel's name", channel),
-                self.database.codec.dump(value, f"a write to channel {channel!r}", Slot(*key[:2], channel)),
-            )
-            for place, (channel, value) in enumerate(writes)
-        }
-        if encoded:
-            run = self.database.runs.find(config)
-            yield from self.do(self.database.put_writes, key, builtins.list(encoded.values()), run)
+        if not key.id:
+            raise InputError("checkpoint_id is missing")
+        task = checked_text("task_path", task_path), checked_text("task_id", task_id, MAX_SHORT_ID_BYTES)
+        database, encoded = self.database, {}
+        for place, (channel, value) in enumerate(writes):
+            idx, name = WRITES_IDX_MAP.get(channel, place), checked_text("a channel's name", channel)
+            blob = database.codec.dump(value, f"a write to channel {channel!r}", (key.thread_id, key.ns, channel))
+            encoded[idx] = Write(*task, idx, name, blob)
+        run = database.runs.find(config)
+        return work(database.store.blocking, database.put_writes, key, [*encoded.values()], run)
 
     put_writes, aput_writes = sync(_put_writes), awaitable(_put_writes)
 
 
 def _is_scalar(value: Any) -> bool:
     """Whether the official Postgres saver keeps `value` inline, so that no blob may exist for its version."""
-    return value is None or isinstance(value, str | int | float)
+    return value is None or isinstance(value, SCALARS)
 
 
 def load_history(codec: Codec, key: Key, channel: str, steps: Sequence[Step]) -> DeltaChannelHistory:
     with reading(key):
-        return chain.to_history(channel, steps, lambda seed: codec.load(seed, Slot(*key[:2], channel)), codec.load)
+        return chain.to_history(
+            channel, steps, lambda seed: codec.load(seed, (key.thread_id, key.ns, channel)), codec.load
+        )

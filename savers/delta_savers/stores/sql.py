@@ -1,13 +1,14 @@
 """The statements that SQLite and Postgres have in common."""
 
-import json
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+from pydantic_core import to_json
+
 from delta_savers.codec.pieces import Piece, Ref
 from delta_savers.codec.wire import Blob
-from delta_savers.stores.rows import Key, Query, Tx, Write
+from delta_savers.stores.rows import Key, Query, Tx, Write, to_write
 
 PIECES = "delta_pieces"
 AT_KEY = "thread_id = ? AND checkpoint_ns = ? AND checkpoint_id = ?"
@@ -16,11 +17,7 @@ WRITE_KEY = "thread_id, checkpoint_ns, checkpoint_id, task_id, idx"
 
 def json_list(items: Iterable[Any]) -> str:
     """A list as one parameter, so that its length changes neither the statement nor hits a limit."""
-    return json.dumps(list(items))
-
-
-def to_write(task_path: str, task_id: str, idx: int, channel: str, kind: str, data: bytes | None) -> Write:
-    return Write(task_path, task_id, idx, channel, Blob(kind, data or b""))
+    return to_json(list(items)).decode()
 
 
 def to_piece(chain: int, seq: int, kind: str, data: bytes) -> Piece:

@@ -4,7 +4,6 @@ import os
 import secrets
 import sqlite3
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,21 +13,24 @@ from typing import Any, TypeVar, cast
 
 from langgraph.checkpoint.sqlite import SqliteSaver as OfficialSaver
 
-from delta_cache.process import PerProcess
+from delta_savers.codec.pieces import NO_PIECES, Batch
 from delta_savers.errors import SettingError, StorageError
-from delta_savers.stores.rows import Key, Store, Tx
+from delta_savers.stores import sqlite_guarded as guarded
+from delta_savers.stores.rows import Key, Rivals, Row, Store, Tx, Write
 from delta_savers.stores.sqlite_connections import Pooled, Shared
+from delta_savers.stores.sqlite_guarded import Statement
 from delta_savers.stores.sqlite_tx import CREATE_PIECES, SqliteTx
 
 T = TypeVar("T")
 
 # Long, because converting or repacking a big thread holds the file's one write lock.
 BUSY_SECONDS = 600.0
+_FAILURES = (sqlite3.Error, OSError)
 
 
 @dataclass(slots=True)
 class Job:
-    work: Callable[[Tx], Any]
+    work: Callable[[Tx], Any] | Statement
     done: bool = False
     result: Any = None
     error: BaseException | None = None
@@ -40,7 +42,6 @@ class SqliteStore(Store):
 
     def __init__(self, target: str | os.PathLike[str] | sqlite3.Connection, read_only: bool) -> None:
         self._read_only = read_only
-        self._waiting: PerProcess[deque[Job]] = PerProcess(deque)
         self._has_task_path = True
         self.location = "the given connection" if isinstance(target, sqlite3.Connection) else os.fspath(target)
         with self._errors():
@@ -71,65 +72,105 @@ class SqliteStore(Store):
         if not self._read_only:
             path.parent.mkdir(parents=True, exist_ok=True)
         uri = f"{path.as_uri()}?mode={'ro' if self._read_only else 'rwc'}"
-        return Pooled(partial(_connect, uri))
+        return Pooled(
+            partial(sqlite3.connect, uri, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+        )
+
+    def _failure(self, error: Exception) -> StorageError:
+        return StorageError(f"SQLite database {self.location}: {error}")
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
         try:
             yield
-        except (sqlite3.Error, OSError) as error:
-            raise StorageError(f"SQLite database {self.location}: {error}") from error
+        except _FAILURES as error:
+            raise self._failure(error) from error
 
     def read(self, work: Callable[[Tx], T]) -> T:
-        with self._errors(), self._connections.reader() as connection:
-            return work(SqliteTx(connection, self._has_task_path))
-
-    def snapshot(self, work: Callable[[Tx], T]) -> T:
-        with self._errors(), self._connections.reader() as connection:
-            connection.execute("SAVEPOINT reading")
+        try:
+            connection = self._connections.lend()
             try:
                 return work(SqliteTx(connection, self._has_task_path))
             finally:
-                connection.execute("RELEASE reading")
+                self._connections.take_back(connection)
+        except _FAILURES as error:
+            raise self._failure(error) from error
+
+    def snapshot(self, work: Callable[[Tx], T]) -> T:
+        def repeatable(tx: Any) -> T:
+            tx.sql("SAVEPOINT reading")
+            try:
+                return work(tx)
+            finally:
+                tx.sql("RELEASE reading")
+
+        return self.read(repeatable)
 
     def write(self, thread_ids: Sequence[str], work: Callable[[Tx], T]) -> T:
-        with self._errors(), self._connections.write_lock:
-            connection = self._connections.writer()
-            # A caller's connection may have a transaction open. The official saver commits it too.
-            if not connection.in_transaction:
-                connection.execute("BEGIN IMMEDIATE")
-            try:
-                result = work(SqliteTx(connection, self._has_task_path))
-                connection.execute("COMMIT")
-            except BaseException:
-                if connection.in_transaction:
-                    connection.execute("ROLLBACK")
-                raise
-            return result
+        with self._connections.write_lock:
+            self._commit([job := Job(work)])
+        return cast(T, job.result)
+
+    def try_writes(
+        self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch
+    ) -> int | None:
+        if batch == NO_PIECES and (statement := guarded.writes(key, writes, overwrite, rivals)):
+            return self._queued(statement) or None
+        return super().try_writes(key, writes, overwrite, rivals, batch)
+
+    def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> bool:
+        if batch == NO_PIECES and (statement := guarded.row(row, channels, expected)):
+            return bool(self._queued(statement))
+        return super().try_row(row, channels, expected, batch)
 
     def _quickly(self, key: Key, work: Callable[[Tx], T]) -> T:
+        return cast(T, self._queued(work))
+
+    def _queued(self, work: Callable[[Tx], Any] | Statement) -> Any:
         """Whoever gets the lock commits every waiting write, so that they share one fsync."""
-        waiting = self._waiting()
+        connections = self._connections
+        waiting = connections.waiting
         waiting.append(job := Job(work))
-        with self._connections.write_lock:
+        with connections.write_lock:
             if not job.done:
-                self._commit_together([waiting.popleft() for _ in range(len(waiting))])
+                jobs = waiting[:]
+                del waiting[: len(jobs)]
+                self._commit_together(jobs)
         if job.error:
             raise job.error
-        return cast(T, job.result)
+        return job.result
 
     def _commit_together(self, jobs: list[Job]) -> None:
         try:
-            results = self.write((), lambda tx: [job.work(tx) for job in jobs])
+            self._commit(jobs)
         except BaseException as error:
             for job in jobs:
                 if isinstance(error, Exception) and len(jobs) > 1:
                     self._commit_together([job])
                 else:
-                    job.done, job.error = True, error
-        else:
-            for job, result in zip(jobs, results, strict=True):
-                job.done, job.result = True, result
+                    job.error = error
+        for job in jobs:
+            job.done = True
+
+    def _commit(self, jobs: list[Job]) -> None:
+        connection = None
+        try:
+            connection = self._connections.writer()
+            # A caller's connection may have a transaction open. The official saver commits it too.
+            if (len(jobs) > 1 or callable(jobs[0].work)) and not connection.in_transaction:
+                connection.execute("BEGIN IMMEDIATE")
+            for job in jobs:
+                if callable(job.work):
+                    job.result = job.work(SqliteTx(connection, self._has_task_path))
+                else:
+                    job.result = connection.execute(*job.work).rowcount
+            if connection.in_transaction:
+                connection.execute("COMMIT")
+        except BaseException:
+            with self._errors():
+                if connection and connection.in_transaction:
+                    connection.execute("ROLLBACK")
+                raise
 
     def enable_pieces(self) -> None:
         self._execute(CREATE_PIECES)
@@ -144,17 +185,6 @@ class SqliteStore(Store):
 
     def close(self) -> None:
         self._connections.close()
-
-
-def _connect(uri: str) -> sqlite3.Connection:
-    connection = sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
-    # Larger pages take a snapshot in fewer system calls. Only a new file takes the size.
-    connection.execute("PRAGMA page_size = 16384")
-    # SQLite counts this limit in pages; keep the 4 MB that its default comes to.
-    connection.execute(
-        f"PRAGMA wal_autocheckpoint = {4_096_000 // connection.execute('PRAGMA page_size').fetchone()[0]}"
-    )
-    return connection
 
 
 def _set_up(connection: sqlite3.Connection) -> None:

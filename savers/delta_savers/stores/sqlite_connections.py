@@ -4,8 +4,8 @@ import os
 import sqlite3
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import Any
 
 
 class Shared:
@@ -15,14 +15,17 @@ class Shared:
         self._connection = connection
         self._owned = owned
         self.write_lock = threading.RLock()
+        self.waiting: list[Any] = []
 
     def writer(self) -> sqlite3.Connection:
         return self._connection
 
-    @contextmanager
-    def reader(self) -> Iterator[sqlite3.Connection]:
-        with self.write_lock:
-            yield self._connection
+    def lend(self) -> sqlite3.Connection:
+        self.write_lock.acquire()
+        return self._connection
+
+    def take_back(self, connection: sqlite3.Connection) -> None:
+        self.write_lock.release()
 
     def close(self) -> None:
         if self._owned:
@@ -44,8 +47,10 @@ class Pooled:
 
     def reset(self) -> None:
         self.write_lock = threading.RLock()
+        self.waiting: list[Any] = []
         self._entry = threading.RLock()
-        self._returned = threading.Condition()
+        self._counting = threading.RLock()
+        self._returned = threading.Condition(self._counting)
         self._lent = 0
 
     def writer(self) -> sqlite3.Connection:
@@ -54,24 +59,25 @@ class Pooled:
             self._writer.append(self._connect())
         return self._writer[0]
 
-    @contextmanager
-    def reader(self) -> Iterator[sqlite3.Connection]:
-        with self._entry, self._returned:
+    def lend(self) -> sqlite3.Connection:
+        """A connection to read with, until `take_back`."""
+        with self._entry, self._counting:
             connection = self._idle.pop() if self._idle else self._connect()
             self._lent += 1
-        try:
-            yield connection
-        finally:
-            with self._returned:
-                self._idle.append(connection)
-                self._lent -= 1
+        return connection
+
+    def take_back(self, connection: sqlite3.Connection) -> None:
+        with self._counting:
+            self._idle.append(connection)
+            self._lent -= 1
+            if not self._lent:
                 self._returned.notify_all()
 
     def suspend(self) -> None:
         """Wait for calls in progress, hold back new ones, and close every connection."""
         self.write_lock.acquire()
         self._entry.acquire()
-        with self._returned:
+        with self._counting:
             self._returned.wait_for(lambda: not self._lent)
         _close_all(self._writer, self._idle)
 

@@ -10,8 +10,8 @@ from typing import Any
 from delta_savers.codec.pieces import Piece, Ref, Span
 from delta_savers.codec.wire import Blob
 from delta_savers.mode.marker import COUNTERS, MARKER, STUB
-from delta_savers.stores.rows import Key, Query, Row, Summary, matches
-from delta_savers.stores.sql import PIECES, SqlTx, json_list, to_piece, to_write
+from delta_savers.stores.rows import Key, Query, Row, Summary, matches, to_write
+from delta_savers.stores.sql import PIECES, SqlTx, json_list, to_piece
 
 CREATE_PIECES = f"""CREATE TABLE IF NOT EXISTS {PIECES} (
     thread_id TEXT NOT NULL, chain INTEGER NOT NULL, seq INTEGER NOT NULL, type TEXT NOT NULL, blob BLOB NOT NULL,
@@ -20,22 +20,33 @@ CREATE_PIECES = f"""CREATE TABLE IF NOT EXISTS {PIECES} (
 # The official saver lets NaN into metadata, which SQLite's JSON functions refuse.
 _METADATA = "iif(json_valid(CAST(c.metadata AS TEXT)), CAST(c.metadata AS TEXT), NULL)"
 _COUNTERS = f"json_each({_METADATA}, '$.{COUNTERS}')"
+DELTA_CHILDREN = f"""SELECT checkpoint_id FROM checkpoints c
+    WHERE thread_id = ?1 AND checkpoint_ns = ?2 AND checkpoint_id > ?3 AND parent_checkpoint_id = ?3
+    AND EXISTS (SELECT 1 FROM {_COUNTERS} WHERE key IN (%s))"""
+PUT_ROW = """INSERT OR REPLACE INTO checkpoints
+    (thread_id, checkpoint_ns, checkpoint_id, parent_checkpoint_id, type, checkpoint, metadata)"""
 
-# CROSS JOIN keeps `picked` as the outer loop, so that each row is one primary-key lookup.
-_PICKED_ROWS = """
-    SELECT thread_id, checkpoint_ns, checkpoint_id, NULL, parent_checkpoint_id, metadata, NULL, type, checkpoint
-    FROM picked CROSS JOIN checkpoints USING (thread_id, checkpoint_ns, checkpoint_id)
-    UNION ALL
-    SELECT thread_id, checkpoint_ns, checkpoint_id, idx, {task_path}, task_id, channel, type, %s
-    FROM picked CROSS JOIN writes USING (thread_id, checkpoint_ns, checkpoint_id)"""
+_ROW_COLUMNS = "thread_id, checkpoint_ns, checkpoint_id, NULL, parent_checkpoint_id, metadata, NULL, type, checkpoint"
+_WRITE_COLUMNS = "thread_id, checkpoint_ns, checkpoint_id, idx, {task_path}, task_id, channel, type"
+
+
+def _rows_at(where: str, value: str = "value") -> str:
+    """Checkpoints and then their writes. `where` names the table as `%s`."""
+    return f"""SELECT {_ROW_COLUMNS} FROM {where % "checkpoints"}
+        UNION ALL SELECT {_WRITE_COLUMNS}, {value} FROM {where % "writes"}"""
+
+
+_IN_NAMESPACE = "WHERE thread_id = ?1 AND checkpoint_ns = ?2"
+_ONE = _rows_at(f"%s {_IN_NAMESPACE} AND checkpoint_id = ?3")
+_LATEST = _rows_at(
+    f"%s {_IN_NAMESPACE} AND checkpoint_id = (SELECT max(checkpoint_id) FROM checkpoints {_IN_NAMESPACE})"
+)
 _PICKED = "picked(thread_id, checkpoint_ns, checkpoint_id) AS"
-_ROWS = _PICKED_ROWS % "value"
-_ONE = f"WITH {_PICKED} (VALUES (?, ?, ?)) {_ROWS}"
-_LATEST = f"""WITH {_PICKED} (
-    SELECT ?1, ?2, max(checkpoint_id) FROM checkpoints WHERE thread_id = ?1 AND checkpoint_ns = ?2) {_ROWS}"""
+# CROSS JOIN keeps `picked` as the outer loop, so that each row is one primary-key lookup.
+_EACH_PICKED = "picked CROSS JOIN %s USING (thread_id, checkpoint_ns, checkpoint_id)"
 _MANY = f"""WITH {_PICKED} (
     SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]'), json_extract(value, '$[2]')
-    FROM json_each(?)) {_ROWS}"""
+    FROM json_each(?)) {_rows_at(_EACH_PICKED)}"""
 # The walk for a channel goes on while the counters name it, which they do until its snapshot.
 _CHAIN = f"""WITH RECURSIVE walk(channel, id) AS (
         SELECT value, ?3 FROM json_each(?4)
@@ -44,7 +55,7 @@ _CHAIN = f"""WITH RECURSIVE walk(channel, id) AS (
         WHERE c.thread_id = ?1 AND c.checkpoint_ns = ?2 AND c.checkpoint_id = walk.id
         AND (walk.id = ?3 OR EXISTS (SELECT 1 FROM {_COUNTERS} WHERE key = walk.channel))
     ), {_PICKED} (SELECT DISTINCT ?1, ?2, id FROM walk)
-    {_PICKED_ROWS % "iif(channel IN (SELECT value FROM json_each(?4)), value, NULL)"}"""
+    {_rows_at(_EACH_PICKED, "iif(channel IN (SELECT value FROM json_each(?4)), value, NULL)")}"""
 
 
 @lru_cache(256)
@@ -120,24 +131,15 @@ class SqliteTx(SqlTx):
             found.close()
 
     def delta_children(self, key: Key, channels: Sequence[str]) -> list[str]:
-        found = self.sql(
-            f"""SELECT checkpoint_id FROM checkpoints c
-            WHERE thread_id = ?1 AND checkpoint_ns = ?2 AND checkpoint_id > ?3 AND parent_checkpoint_id = ?3
-            AND EXISTS (SELECT 1 FROM {_COUNTERS} WHERE key IN (SELECT value FROM json_each(?4)))""",
-            *key,
-            json_list(channels),
-        )
-        return [checkpoint_id for (checkpoint_id,) in found]
+        return [
+            checkpoint_id
+            for (checkpoint_id,) in self.sql(
+                DELTA_CHILDREN % "SELECT value FROM json_each(?4)", *key, json_list(channels)
+            )
+        ]
 
     def put_row(self, row: Row, overwrite: bool = False) -> None:
-        self.sql(
-            "INSERT OR REPLACE INTO checkpoints (thread_id, checkpoint_ns, checkpoint_id, parent_checkpoint_id, "
-            "type, checkpoint, metadata) VALUES (?, ?, ?, ?, ?, ?, ?)",
-            *row.key,
-            row.parent_id,
-            *row.body,
-            row.metadata.encode(),
-        )
+        self.sql(f"{PUT_ROW} VALUES (?, ?, ?, ?, ?, ?, ?)", *row.key, row.parent_id, *row.body, row.metadata.encode())
 
     def summaries(self, thread_ids: Sequence[str]) -> list[Summary]:
         pieces = "(SELECT total(length(blob)) FROM {pieces} WHERE thread_id = c.thread_id)"

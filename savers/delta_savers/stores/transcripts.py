@@ -15,8 +15,8 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from delta_savers._plans import Plan, awaitable, sync, work
 from delta_savers._upstream import Transcript, TranscriptRef, TranscriptWrite
-from delta_savers.history.chain import Step
 from delta_savers.stores import addresses
+from delta_savers.stores.database import Saved
 from delta_savers.stores.memory import MemoryStore
 from delta_savers.stores.rows import Key
 from delta_savers.stores.saver import StoreSaver
@@ -43,7 +43,7 @@ class MemorySaverCore(StoreSaver):
         checkpoint: Checkpoint,
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
-    ) -> Plan[tuple[Key, dict[str, Step]]]:
+    ) -> Plan[Saved]:
         values = checkpoint["channel_values"]
         if written := {ch: v for ch, v in values.items() if isinstance(v, TranscriptWrite | TranscriptRef)}:
             self.database.require_writable()
@@ -68,8 +68,7 @@ class MemorySaverCore(StoreSaver):
                 transcripts: _Transcripts = (thread and thread.transcripts) or _Transcripts()
                 return transcripts.using(self.serde).get_transcript(config=_local(key), ref=ref)
 
-        transcript: Transcript = yield work(False, read)
-        return transcript
+        return work(False, read)
 
     get_transcript, aget_transcript = sync(_get_transcript), awaitable(_get_transcript)
 
