@@ -185,4 +185,6 @@ def test_the_usual_messages_take_the_fast_path():
         m.AIMessage("", tool_calls=[{"name": "f", "args": {"a": [1]}, "id": "1"}], usage_metadata=usage),
         m.ToolMessage("r", tool_call_id="1", artifact={"rows": 2}),
     ]:
-        assert messages.decode(msgpack.unpackb(ormsgpack.packb(messages.encode(message))).data) and messages.fingerprint([message])
+        assert messages.decode(
+            msgpack.unpackb(ormsgpack.packb(messages.encode(message))).data
+        ) and messages.fingerprint([message])

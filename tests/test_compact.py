@@ -50,7 +50,7 @@ def test_any_run_of_edits_reads_back_byte_for_byte(steps):
     pieces, stored, writers, warm, items = [], [], [Known(), Known()], Known(), []
 
     def fetch(spans):
-        return [p for p in pieces for span in spans if p.chain == span.chain and span.after < p.seq <= span.last]
+        return [p for p in pieces for chain, after, last in spans if p[0] == chain and after < p[1] <= last]
 
     for start, removed, added, as_dict, writer in steps:
         items[start : start + removed] = added
@@ -59,7 +59,7 @@ def test_any_run_of_edits_reads_back_byte_for_byte(steps):
             writers[writer], lambda piece: piece, lambda pack, b=blob: frames.frame(tuple(pack(b))), lambda *made: made
         )
         value = Packed(*frames.unframe(framed))
-        assert batch.needs <= {(piece.chain, piece.seq) for piece in pieces}
+        assert batch.needs <= {piece[:2] for piece in pieces}
         pieces += batch.new
         stored.append((value, blob))
         for known in (Known(), warm, writers[not writer]):

@@ -8,7 +8,7 @@ import xxhash
 
 from delta_cache.process import unique
 from delta_savers.codec import frames, wire
-from delta_savers.codec.pieces import NO_PIECES, Batch, Known, Listing, Packed, Parts, Piece, Ref, refs_in
+from delta_savers.codec.pieces import NO_PIECES, Batch, Known, Listing, Packed, Parts, Ref, refs_in
 from delta_savers.codec.wire import MSGPACK, Blob, Kind
 
 T = TypeVar("T")
@@ -19,6 +19,9 @@ _MANY_MEMBERS = 12
 _MAX_DEPTH = 12
 _SMALL_MEMBER = 32
 _BLOCK = 512
+_LONG = 32
+_FEW = 8
+_MAX_TAIL = 32
 _PIECE_COST = 128
 # A chain starts again once reading it costs this many times its content.
 _MAX_WASTE = 3
@@ -81,13 +84,13 @@ class _Packer:
             return [data[:start], *self._parts(data[start:], depth + 1)]
         if len(data) < _SMALL_MEMBER * wire.count(data):
             members = [data[at : at + _BLOCK] for at in range(start, len(data), _BLOCK)]
-            return [data[:start], self._list(members, depth)]
+            return [data[:start], *self._list(members, depth)]
         try:
             members = wire.members(data, self._likely_prefix(data, start))
         except ValueError:  # an extension of another serializer, which holds something else
             return [self._text(data)]
         if len(members) >= _MANY_MEMBERS * (2 if kind is Kind.MAP else 1):
-            return [data[:start], self._list(members, depth)]
+            return [data[:start], *self._list(members, depth)]
         parts = [data[:start]]
         for member in members:
             parts += [member] if len(member) < _WORTH_SHARING else self._parts(member, depth + 1)
@@ -103,14 +106,27 @@ class _Packer:
     def _text(self, text: bytes) -> Ref:
         if (ref := self._known.text_refs.get(text)) is None:
             ref = self._add(None, 0, [text])
-            self._known.add_text(ref, text)
+            self._known.add_texts({ref: text})
         return ref
 
-    def _list(self, atoms: list[bytes], depth: int) -> Ref:
-        size = sum(map(len, atoms))
+    def _list(self, atoms: list[bytes], depth: int) -> list[Ref]:
+        """A long list that grows by a few atoms at a time keeps them in a short chain of their own, its tail.
+
+        They join its main chain many at once, so a cold read has few pieces to replay.
+        """
         base, extends = self._closest(atoms)
+        if base and extends and len(base.atoms) >= _LONG and (rest := atoms[len(base.atoms) :]):
+            tail = self._longest_prefix(rest)
+            if len(rest) < (_MAX_TAIL if tail else _FEW):
+                return [base.ref, self._piece(rest, tail, True, depth)]
+            if tail:
+                del self._known.lists[tail.ref]
+        return [self._piece(atoms, base, extends, depth)]
+
+    def _piece(self, atoms: list[bytes], base: Listing | None, extends: bool, depth: int) -> Ref:
         if base and extends and len(atoms) == len(base.atoms):
             return base.ref
+        size = base.size + sum(map(len, atoms[len(base.atoms) :])) if base and extends else sum(map(len, atoms))
         edits, atoms = _edits(base.atoms, atoms, extends) if base else (list(atoms), atoms)
         weight = _PIECE_COST + sum(len(edit) for edit in edits if type(edit) is bytes)
         if base and weight < size and base.weight + weight <= _MAX_WASTE * size:
@@ -122,6 +138,11 @@ class _Packer:
         self._known.add_list(Listing(ref, atoms, size, weight), base.ref if base and extends else None)
         return ref
 
+    def _longest_prefix(self, atoms: list[bytes]) -> Listing | None:
+        known = reversed(self._known.lists.values())
+        prefixes = [k for k in known if k.atoms[0] == atoms[0] and k.atoms == atoms[: len(k.atoms)]]
+        return max(prefixes, key=lambda prefix: prefix.size, default=None)
+
     def _atom(self, atom: bytes, depth: int) -> bytes | Parts:
         parts = _merged(self._parts(atom, depth))
         return atom if len(parts) == 1 and type(parts[0]) is bytes else parts
@@ -129,8 +150,7 @@ class _Packer:
     def _closest(self, atoms: list[bytes]) -> tuple[Listing | None, bool]:
         """The known list that shares most with `atoms`, and whether it is a prefix of them."""
         newest_first = list(reversed(self._known.lists.values()))
-        prefixes = [k for k in newest_first if k.atoms[0] == atoms[0] and k.atoms == atoms[: len(k.atoms)]]
-        longest = max(prefixes, key=lambda known: known.size, default=None)
+        longest = self._longest_prefix(atoms)
         if longest and all(known.size <= longest.size for known in newest_first if known.ref[0] == longest.ref[0]):
             return longest, True
         present = set(atoms)
@@ -147,7 +167,7 @@ class _Packer:
         ref = (base[0], base[1] + 1 + unique().getrandbits(32)) if base else (unique().getrandbits(63), 1)
         needs = {ref for edit in edits if type(edit) is list for ref in refs_in(edit)}
         blob = self._seal(frames.frame([base[1] if base else 0, weight, edits]))
-        self._known.uncommitted[ref] = Piece(*ref, blob), needs | ({base} if base else set())
+        self._known.uncommitted[ref] = (*ref, *blob), needs | ({base} if base else set())
         return ref
 
 

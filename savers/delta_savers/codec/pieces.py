@@ -5,10 +5,8 @@ written as edits to an earlier piece of the same *chain*. A long text is a piece
 """
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
-
-from delta_savers.codec.wire import Blob
 
 Ref = tuple[int, int]
 """A piece's chain, and its place in that chain."""
@@ -28,18 +26,12 @@ class Packed(NamedTuple):
     digest: int | None
 
 
-class Piece(NamedTuple):
-    chain: int
-    seq: int
-    blob: Blob
+# Plain tuples: a cold read makes hundreds of each, and named ones would set off the garbage collector.
+Piece = tuple[int, int, str, bytes]
+"""A piece's chain and place, and its blob's type and data."""
 
-
-class Span(NamedTuple):
-    """The pieces of `chain` with `after < seq <= last`."""
-
-    chain: int
-    after: int
-    last: int
+Span = tuple[int, int, int]
+"""`chain, after, last`: the pieces of that chain with `after < seq <= last`."""
 
 
 class Batch(NamedTuple):
@@ -61,8 +53,8 @@ class Listing(NamedTuple):
     weight: int
 
 
-def refs_in(parts: Iterable[Any]) -> Iterator[Ref]:
-    return ((part[0], part[1]) for part in parts if type(part) is not bytes)
+def refs_in(parts: Iterable[Any]) -> list[Ref]:
+    return [(part[0], part[1]) for part in parts if type(part) is not bytes]
 
 
 class Known:
@@ -82,10 +74,11 @@ class Known:
     def size(self) -> int:
         return self._text_bytes + self._list_bytes
 
-    def add_text(self, ref: Ref, text: bytes) -> None:
-        if ref not in self.texts:
-            self.texts[ref], self.text_refs[text] = text, ref
-            self._text_bytes += len(text) + _TEXT_OVERHEAD
+    def add_texts(self, texts: dict[Ref, bytes]) -> None:
+        for ref, text in texts.items():
+            if ref not in self.texts:
+                self.texts[ref], self.text_refs[text] = text, ref
+                self._text_bytes += len(text) + _TEXT_OVERHEAD
         while self._text_bytes > _MAX_TEXT_BYTES:
             oldest = self.texts.pop(next(iter(self.texts)))
             self.text_refs.pop(oldest, None)
@@ -106,4 +99,4 @@ class Known:
     def committed(self, batch: Batch) -> None:
         with self.lock:
             for piece in batch.new:
-                self.uncommitted.pop((piece.chain, piece.seq), None)
+                self.uncommitted.pop(piece[:2], None)

@@ -6,12 +6,16 @@ from typing import Any
 import xxhash
 
 from delta_savers.codec import frames
-from delta_savers.codec.pieces import Known, Listing, Packed, Parts, Piece, Ref, Span, refs_in
+from delta_savers.codec.pieces import Known, Listing, Packed, Piece, Ref, Span, refs_in
 from delta_savers.codec.wire import Blob
 from delta_savers.limits import MAX_VALUE_BYTES
 
 _MAX_NESTING = 16
 _MAX_ATOMS = MAX_VALUE_BYTES // 16
+
+
+_Built = tuple[list[Any], int, Ref | None]
+"""A list's atoms, some still parts; its weight; and the known piece that it grew from."""
 
 
 class Unpacker:
@@ -23,7 +27,7 @@ class Unpacker:
         self._known = known
         self._unseal = unseal
         self._fetch = fetch
-        self._stored: dict[Ref, Blob] = {}
+        self._stored: dict[Ref, tuple[str, bytes]] = {}
         self._atoms: dict[Ref, Sequence[bytes]] = {}
         with known.lock:
             self._listings = known.lists.copy()
@@ -36,7 +40,7 @@ class Unpacker:
                 raise ValueError("its pieces do not add up to the value that was stored")
         return blobs
 
-    def _join(self, parts: Parts) -> bytes:
+    def _join(self, parts: Sequence[Any]) -> bytes:
         chunks: list[bytes] = []
         size = 0
         for part in parts:
@@ -56,60 +60,76 @@ class Unpacker:
             return
         if depth > _MAX_NESTING:
             raise ValueError("its pieces refer to each other in a loop")
-        built = self._replay_all(wanted)
-        nested = {id(atom): atom for atoms, *_ in built.values() for atom in atoms if type(atom) is list}
+        texts, built = self._replay_all(wanted)
+        self._atoms.update(zip(texts, zip(texts.values()), strict=True))
+        nested = {id(atom): atom for atoms, *_ in built.values() for atom in atoms if type(atom) is tuple}
         self._load({ref for parts in nested.values() for ref in refs_in(parts)}, depth + 1)
         joined = {key: self._join(parts) for key, parts in nested.items()}
-        newest = {ref[0]: ref for ref in wanted}
+        newest = {ref[0]: ref for ref in built}
         with self._known.lock:
+            self._known.add_texts(texts)
             for ref, (atoms, weight, start) in built.items():
                 self._atoms[ref] = atoms = [joined.get(id(a), a) for a in atoms] if joined else atoms
-                if not weight:
-                    self._known.add_text(ref, atoms[0])
-                elif newest[ref[0]] == ref:
+                if newest[ref[0]] == ref:
                     self._known.add_list(Listing(ref, atoms, sum(map(len, atoms)), weight), start)
 
-    def _replay_all(self, wanted: list[Ref]) -> dict[Ref, tuple[list[Any], int, Ref | None]]:
-        """For each piece: its atoms, some still parts; its weight; and the known piece that it grew from."""
-        spans: dict[int, Span] = {}
-        for chain, seq in wanted:
-            if chain not in spans:
-                earlier = [s for c, s in self._listings if c == chain and s < seq] if seq > 1 else []
-                spans[chain] = Span(chain, max(earlier, default=0), seq)
-            spans[chain] = spans[chain]._replace(last=seq)
-        self._store(list(spans.values()))
-        built: dict[Ref, tuple[list[Any], int, Ref | None]] = {}
+    def _replay_all(self, wanted: list[Ref]) -> tuple[dict[Ref, bytes], dict[Ref, _Built]]:
+        """The texts among `wanted`, and the lists."""
+        # Sorted, so the first of a chain says where to start and the last where to stop.
+        after = {chain: self._known_before(chain, seq) if seq > 1 else 0 for chain, seq in reversed(wanted)}
+        self._store([(chain, after[chain], last) for chain, last in dict(wanted).items()])
+        texts: dict[Ref, bytes] = {}
+        built: dict[Ref, _Built] = {}
         for ref in wanted:
-            path, base = [], ref
-            while base[1] and base not in built and base not in self._listings:
-                if base not in self._stored and base[1] <= spans[ref[0]].after:
-                    # The known piece is on another branch of the chain.
-                    self._store([Span(ref[0], 0, spans[ref[0]].after)])
-                    spans[ref[0]] = spans[ref[0]]._replace(after=0)
-                if base not in self._stored:
-                    raise ValueError(f"piece {base[0]}.{base[1]} is missing")
-                path.append(frames.unframe(self._unseal(self._stored[base])))
-                if not 0 <= path[-1][0] < base[1]:
-                    raise ValueError(f"piece {base[0]}.{base[1]} is out of place")
-                base = (ref[0], path[-1][0])
-            if base in built:
-                atoms, start = built[base][0].copy(), built[base][2]
+            base, weight, edits = self._piece(ref, after)
+            if not weight:
+                (texts[ref],) = edits
+                continue
+            path, below = [edits], (ref[0], base)
+            while below[1] and below not in built and below not in self._listings:
+                base, _, edits = self._piece(below, after)
+                path.append(edits)
+                below = ref[0], base
+            if below in built:
+                atoms, start = built[below][0].copy(), built[below][2]
             else:
-                atoms, start = (self._listings[base].atoms.copy(), base) if base[1] else ([], None)
-            for _, _, edits in reversed(path):
-                _apply(atoms, edits)
-            built[ref] = atoms, path[0][1], start
-        return built
+                atoms, start = (self._listings[below].atoms.copy(), below) if below[1] else ([], None)
+            while path:
+                _apply(atoms, path.pop())
+            built[ref] = atoms, weight, start
+        return texts, built
+
+    def _known_before(self, chain: int, seq: int) -> int:
+        return max((known for other, known in self._listings if other == chain and known < seq), default=0)
+
+    def _piece(self, ref: Ref, after: dict[int, int]) -> Any:
+        """Its base, weight and edits. `after` says how much of each chain was not fetched."""
+        chain, seq = ref
+        if ref not in self._stored and seq <= after[chain]:
+            # The known piece is on another branch of the chain.
+            self._store([(chain, 0, after[chain])])
+            after[chain] = 0
+        if ref not in self._stored:
+            raise ValueError(f"piece {chain}.{seq} is missing")
+        base, weight, edits = frames.unframe(self._unseal(Blob._make(self._stored[ref])))
+        if not 0 <= base < seq:
+            raise ValueError(f"piece {chain}.{seq} is out of place")
+        return base, weight, _frozen(edits) if weight else edits
 
     def _store(self, spans: list[Span]) -> None:
-        self._stored.update(((piece.chain, piece.seq), piece.blob) for piece in self._fetch(spans))
+        self._stored.update({piece[:2]: piece[2:] for piece in self._fetch(spans)})
+
+
+def _frozen(items: list[Any]) -> tuple[Any, ...]:
+    """Tuples, unlike hundreds of new lists, do not set off the garbage collector."""
+    return tuple([_frozen(item) if type(item) is list else item for item in items])
 
 
 def _is_range(edit: Any) -> bool:
-    return type(edit) is list and type(edit[0]) is int
+    return type(edit) is not bytes and type(edit[0]) is int
 
 
-def _apply(atoms: list[Any], edits: list[Any]) -> None:
+def _apply(atoms: list[Any], edits: Sequence[Any]) -> None:
     """Edit `atoms` in place, leaving a kept prefix where it is, so that a chain of appends is linear."""
     keeps_prefix = _is_range(edits[0]) and edits[0][0] == 0
     tail: list[Any] = []

@@ -6,8 +6,9 @@ from functools import partial
 from typing import TypeVar
 
 from delta_savers.codec import packer
-from delta_savers.codec.pieces import Batch, Known, Packed, Ref, Span, refs_in
+from delta_savers.codec.pieces import Batch, Known, Packed, Ref, refs_in
 from delta_savers.codec.unpacker import refs_of_piece
+from delta_savers.codec.wire import Blob
 from delta_savers.stores import layout
 from delta_savers.stores.layout import Pack, Record, Value, reading
 from delta_savers.stores.reader import Reader
@@ -86,11 +87,11 @@ def orphaned_pieces(reader: Reader) -> set[Ref]:
         return orphans
     reached = [ref for value in _stored_values(reader) if isinstance(value, Packed) for ref in refs_in(value.parts)]
     names: dict[Ref, set[Ref]] = {}
-    spans = [Span(chain, seq - 1, seq) for chain, seq in orphans] if reached else []
+    spans = [(chain, seq - 1, seq) for chain, seq in orphans] if reached else []
     for start in range(0, len(spans), _PIECES_AT_ONCE):
-        for chain, seq, blob in reader.tx.pieces(reader.thread_id, spans[start : start + _PIECES_AT_ONCE]):
+        for chain, seq, kind, data in reader.tx.pieces(reader.thread_id, spans[start : start + _PIECES_AT_ONCE]):
             with reading(Key(reader.thread_id, "", f"data in piece {chain}.{seq}")):
-                names[chain, seq] = refs_of_piece(chain, reader.codec.unseal(blob))
+                names[chain, seq] = refs_of_piece(chain, reader.codec.unseal(Blob(kind, data)))
     while reached:
         if (ref := reached.pop()) in orphans:
             orphans.remove(ref)

@@ -244,10 +244,10 @@ class MemoryTx(Tx):
     def pieces(self, thread_id: str, spans: Sequence[Span]) -> list[Piece]:
         chains = self._chains(thread_id)
         return [
-            Piece(span.chain, seq, blob)
-            for span in spans
-            for seq, blob in chains.get(span.chain, {}).items()
-            if span.after < seq <= span.last
+            (chain, seq, *blob)
+            for chain, after, last in spans
+            for seq, blob in chains.get(chain, {}).items()
+            if after < seq <= last
         ]
 
     def piece_refs(self, thread_id: str) -> set[Ref]:
@@ -257,8 +257,8 @@ class MemoryTx(Tx):
         return all(seq in self._chains(thread_id).get(chain, ()) for chain, seq in refs)
 
     def put_pieces(self, thread_id: str, pieces: Sequence[Piece]) -> None:
-        for piece in pieces:
-            self.thread(thread_id).chains.setdefault(piece.chain, {})[piece.seq] = piece.blob
+        for chain, seq, kind, data in pieces:
+            self.thread(thread_id).chains.setdefault(chain, {})[seq] = Blob(kind, data)
 
     def delete_pieces(self, thread_id: str, refs: Iterable[Ref]) -> None:
         chains = self._chains(thread_id)

@@ -7,13 +7,14 @@ from typing import Any
 from delta_savers.codec.pieces import Batch
 from delta_savers.stores.postgres_tx import BLOB_KEY, DELTA_CHILDREN, ON_ROW_CONFLICT, PIECES_PRESENT, ROW_COLUMNS
 from delta_savers.stores.rows import Key, Rivals, Row, Write
-from delta_savers.stores.sql import AT_KEY, WRITE_KEY, json_list, on_write_conflict
+from delta_savers.stores.sql import AT_KEY, IN_KEY_ORDER, WRITE_KEY, json_list, on_write_conflict
 
 # Rows go in as VALUES, and each count of them is a statement to prepare.
 MAX_ROWS = 32
 
 _NO_CHILDREN = f"NOT EXISTS ({DELTA_CHILDREN})"
-_WRITES_TO = f"FROM {{writes}} WHERE {AT_KEY} AND channel = ANY(ARRAY({{texts}}))"
+_WRITES_TO = f"""FROM (SELECT task_id, channel FROM {{writes}} WHERE {AT_KEY} {IN_KEY_ORDER} OFFSET 0) w
+    WHERE channel = ANY(ARRAY({{texts}}))"""
 _NO_RIVALS = f"NOT EXISTS (SELECT 1 {_WRITES_TO} AND task_id <> ALL(ARRAY({{texts}})))"
 _WRITE_COUNT = f"(SELECT count(*) {_WRITES_TO}) = ?::int"
 _EXISTS = f"EXISTS (SELECT 1 FROM {{checkpoints}} WHERE {AT_KEY})"
@@ -43,7 +44,7 @@ def _statement(thread_id: str, conditions: list[Clause], inserts: list[Clause], 
         conditions.append((_HAS_PIECES, json_list(batch.needs), thread_id, len(batch.needs)))
     if batch.new:
         insert = _insert("{pieces} (thread_id, chain, seq, type, blob)", 1, "bigint bigint text bytea", len(batch.new))
-        inserts.append((insert, thread_id, *[value for p in batch.new for value in (p.chain, p.seq, *p.blob)]))
+        inserts.append((insert, thread_id, *[value for piece in batch.new for value in piece]))
     text = _text(tuple([clause[0] for clause in conditions]), tuple([clause[0] for clause in inserts]))
     return text, *[value for clause in conditions + inserts for value in clause[1:]]
 

@@ -13,7 +13,7 @@ from delta_savers.codec.pieces import Piece, Ref, Span
 from delta_savers.codec.wire import Blob
 from delta_savers.mode.marker import COUNTERS, MARKER, STUB
 from delta_savers.stores.rows import Key, Query, Row, Summary, to_write
-from delta_savers.stores.sql import AT_KEY, PIECES, SqlTx, json_list, to_piece
+from delta_savers.stores.sql import AT_KEY, IN_KEY_ORDER, PIECES, SqlTx, json_list
 
 CREATE_PIECES = """CREATE TABLE IF NOT EXISTS {pieces} (
     chain BIGINT NOT NULL, seq BIGINT NOT NULL, thread_id TEXT NOT NULL, type TEXT NOT NULL, blob BYTEA NOT NULL,
@@ -25,7 +25,7 @@ ON_ROW_CONFLICT = """ON CONFLICT (thread_id, checkpoint_ns, checkpoint_id)
 BLOB_KEY = "thread_id, checkpoint_ns, channel, version"
 DELTA_CHILDREN = f"""SELECT checkpoint_id FROM {{checkpoints}}
     WHERE thread_id = ? AND checkpoint_ns = ? AND checkpoint_id > ? AND parent_checkpoint_id = ?
-    AND jsonb_exists_any(metadata -> '{COUNTERS}', ARRAY({{texts}}))"""
+    AND jsonb_exists_any(metadata -> '{COUNTERS}', ARRAY({{texts}})) ORDER BY checkpoint_id OFFSET 0"""
 PIECES_PRESENT = """SELECT count(*) FROM jsonb_array_elements(?::jsonb) ref, LATERAL (
     SELECT 1 FROM {pieces} WHERE thread_id = ? AND chain = (ref ->> 0)::bigint AND seq = (ref ->> 1)::bigint
     LIMIT 1) piece"""
@@ -47,7 +47,7 @@ _PICKED_ROWS = f"""
         CASE WHEN wanted IS NULL OR channel = ANY(wanted) THEN blob END
     FROM picked c, LATERAL (
         SELECT {{task_path}} AS path, task_id, channel, idx, type, blob FROM {{writes}}
-        WHERE {_SAME_NS} AND checkpoint_id = c.checkpoint_id OFFSET 0) w"""
+        WHERE {_SAME_NS} AND checkpoint_id = c.checkpoint_id {IN_KEY_ORDER} OFFSET 0) w"""
 _SELECT = f"SELECT {ROW_COLUMNS}, NULL::text[] AS wanted FROM {{checkpoints}}"
 _ONE = f"WITH picked AS ({_SELECT} WHERE {AT_KEY}) {_PICKED_ROWS}"
 _LATEST = f"""WITH picked AS (
@@ -212,7 +212,7 @@ class PostgresTx(SqlTx):
 
     def pieces(self, thread_id: str, spans: Sequence[Span]) -> list[Piece]:
         try:
-            found = self.sql(
+            return self.sql(
                 """SELECT piece.* FROM jsonb_array_elements(?::jsonb) span, LATERAL (
                     SELECT chain, seq, type, blob FROM {pieces} WHERE thread_id = ? AND chain = (span ->> 0)::bigint
                     AND seq > (span ->> 1)::bigint AND seq <= (span ->> 2)::bigint OFFSET 0) piece""",
@@ -221,7 +221,6 @@ class PostgresTx(SqlTx):
             )
         except UndefinedTable:
             return []
-        return [to_piece(*columns) for columns in found]
 
     def has_pieces(self, thread_id: str, refs: Collection[Ref]) -> bool:
         return bool(self.sql(PIECES_PRESENT, json_list(refs), thread_id)[0][0] == len(refs))

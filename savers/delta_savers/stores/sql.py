@@ -7,21 +7,18 @@ from typing import Any
 from pydantic_core import to_json
 
 from delta_savers.codec.pieces import Piece, Ref
-from delta_savers.codec.wire import Blob
 from delta_savers.stores.rows import Key, Query, Tx, Write, to_write
 
 PIECES = "delta_pieces"
 AT_KEY = "thread_id = ? AND checkpoint_ns = ? AND checkpoint_id = ?"
 WRITE_KEY = "thread_id, checkpoint_ns, checkpoint_id, task_id, idx"
+# Without it Postgres may take the official index on thread_id alone, and read every write of the thread.
+IN_KEY_ORDER = "ORDER BY task_id, idx"
 
 
 def json_list(items: Iterable[Any]) -> str:
     """A list as one parameter, so that its length changes neither the statement nor hits a limit."""
     return to_json(list(items)).decode()
-
-
-def to_piece(chain: int, seq: int, kind: str, data: bytes) -> Piece:
-    return Piece(chain, seq, Blob(kind, data))
 
 
 class SqlTx(Tx):
@@ -65,9 +62,9 @@ class SqlTx(Tx):
     def writes(self, key: Key, channels: Sequence[str] | None = None) -> list[Write]:
         select = f"SELECT {{task_path}}, task_id, idx, channel, type, {{value}} FROM {{writes}} WHERE {AT_KEY}"
         if channels is None:
-            found = self.sql(select, *key)
+            found = self.sql(f"{select} {IN_KEY_ORDER}", *key)
         else:
-            found = self.sql(f"{select} AND channel IN ({{texts}})", *key, json_list(channels))
+            found = self.sql(f"{select} AND channel IN ({{texts}}) {IN_KEY_ORDER}", *key, json_list(channels))
         return sorted(to_write(*columns) for columns in found)
 
     def written(self, thread_id: str) -> list[Key]:
@@ -129,7 +126,7 @@ class SqlTx(Tx):
     def put_pieces(self, thread_id: str, pieces: Sequence[Piece]) -> None:
         self.sql_many(
             "INSERT INTO {pieces} (thread_id, chain, seq, type, blob) VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
-            [(thread_id, piece.chain, piece.seq, *piece.blob) for piece in pieces],
+            [(thread_id, *piece) for piece in pieces],
         )
 
     def delete_pieces(self, thread_id: str, refs: Iterable[Ref]) -> None:

@@ -11,7 +11,7 @@ from delta_savers.codec.pieces import Piece, Ref, Span
 from delta_savers.codec.wire import Blob
 from delta_savers.mode.marker import COUNTERS, MARKER, STUB
 from delta_savers.stores.rows import Key, Query, Row, Summary, matches, to_write
-from delta_savers.stores.sql import PIECES, SqlTx, json_list, to_piece
+from delta_savers.stores.sql import PIECES, SqlTx, json_list
 
 CREATE_PIECES = f"""CREATE TABLE IF NOT EXISTS {PIECES} (
     thread_id TEXT NOT NULL, chain INTEGER NOT NULL, seq INTEGER NOT NULL, type TEXT NOT NULL, blob BLOB NOT NULL,
@@ -158,7 +158,7 @@ class SqliteTx(SqlTx):
 
     def pieces(self, thread_id: str, spans: Sequence[Span]) -> list[Piece]:
         try:
-            found = self.sql(
+            return self.sql(
                 """SELECT chain, seq, p.type, blob FROM json_each(?) span CROSS JOIN {pieces} p
                 WHERE thread_id = ? AND chain = json_extract(span.value, '$[0]')
                 AND seq > json_extract(span.value, '$[1]') AND seq <= json_extract(span.value, '$[2]')""",
@@ -169,7 +169,6 @@ class SqliteTx(SqlTx):
             if "{pieces}" in self.tables():
                 raise
             return []
-        return [to_piece(*columns) for columns in found]
 
     def has_pieces(self, thread_id: str, refs: Collection[Ref]) -> bool:
         found = self.sql(
