@@ -40,6 +40,8 @@ UNTUNED = [
     Case("100 KB messages", 1, workload="big_messages", turns=60, timed=40),
     Case("100 KB messages, compact", 1, workload="big_messages", turns=60, timed=40, compact=True),
     Case("images", 1, workload="images", turns=100, timed=50),
+    Case("last 200 messages", 1, workload="window", turns=120),
+    Case("last 200 messages, full, compact", 1, workload="window", turns=120, frequency=None, compact=True),
     Case("pydantic state", 1, workload="pydantic"),
     Case("pydantic state, full, compact", 1, workload="pydantic", frequency=None, compact=True),
     Case("50 parallel nodes", 1, workload="fan_out", turns=30, timed=40),
@@ -52,6 +54,8 @@ UNTUNED = [
     Case("durability=sync", 1, durability="sync"),
     Case("durability=exit", 1, durability="exit"),
     Case("first 10 turns, compact", 1, turns=0, timed=10, threads=30, compact=True),
+    Case("first 10 turns, compact, ainvoke", 1, turns=0, timed=10, threads=30, compact=True, use_async=True),
+    Case("turns 20 to 30, compact", 1, turns=25, timed=10, threads=20, compact=True),
     Case("new saver, compact", 1, "cold_state", compact=True),
     Case("new saver, full, compact", 1, "cold_state", frequency=None, compact=True),
 ]
@@ -75,6 +79,6 @@ SIZE = [
 
 # Ours alone: the bytes at 2,000 turns over those at 200 may not pass the target.
 GROWTH = [
-    Case("full", 11, "sizes", frequency=None, turns=2000, compact=True),
-    Case("delta at 10", 11, "sizes", turns=2000, compact=True),
+    Case("full", 11, "sizes", frequency=None, turns=2000, compact=True, stores=ALL),
+    Case("delta at 10", 11, "sizes", turns=2000, compact=True, stores=ALL),
 ]

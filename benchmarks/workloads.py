@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 from typing import Annotated, TypedDict
 
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, AnyMessage, BaseMessage, HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage, AnyMessage, BaseMessage, HumanMessage, RemoveMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.tools import tool
 from langgraph.channels.delta import DeltaChannel
@@ -115,7 +115,7 @@ def _messages_channel(frequency):
     return DeltaChannel(_messages_delta_reducer, snapshot_frequency=frequency) if frequency else add_messages
 
 
-def chat(frequency, size=2048, blocks=False):
+def chat(frequency, size=2048, blocks=False, window=None):
     """The chat loop as a plain graph. With a `frequency`, it uses LangGraph's own delta reducer."""
     state = TypedDict("State", {"messages": Annotated[list[AnyMessage], _messages_channel(frequency)]})
 
@@ -125,7 +125,8 @@ def chat(frequency, size=2048, blocks=False):
         if blocks:
             image = base64.b64encode(hashlib.shake_128(call["id"].encode()).digest(15_000)).decode()
             content = [{"type": "text", "text": content}, {"type": "image", "base64": image, "mime_type": "image/png"}]
-        return {"messages": [ToolMessage(content, tool_call_id=call["id"], id=f"result-{call['id']}")]}
+        dropped = [RemoveMessage(message.id) for message in state["messages"][:-window]] if window else []
+        return {"messages": [*dropped, ToolMessage(content, tool_call_id=call["id"], id=f"result-{call['id']}")]}
 
     builder = StateGraph(state)
     builder.add_node("model", lambda state: {"messages": [chat_reply(state["messages"], size)]})
@@ -204,6 +205,7 @@ WORKLOADS = {
     "deep_agent": Workload(deep_agent),
     "big_messages": Workload(lambda frequency: chat(frequency, size=100_000)),
     "images": Workload(lambda frequency: chat(frequency, blocks=True)),
+    "window": Workload(lambda frequency: chat(frequency, window=200)),
     "pydantic": Workload(research, has_messages=False),
     "fan_out": Workload(fan_out, has_messages=False),
 }

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import xxhash
+
 from delta_savers.codec import messages, turnover, wire
 from delta_savers.codec.memo import Memo, Memos
 from delta_savers.codec.templates import Template
@@ -47,38 +49,39 @@ def dump(items: list[Any], slot: Slot, memos: Memos, encode: Callable[[Any], byt
 
 def load(data: bytes, start: int, slot: Slot, memos: Memos, decode: Callable[[bytes], Any]) -> list[Any]:
     items: list[Any] = []
-    spent = turnover.spent(wire.count(data, start))
-    for block in _blocks(data, start, _name(slot), memos, memos.of(slot[0])):
+    memo, spent = memos.of(slot[0]), turnover.spent(wire.count(data, start))
+    for block in _blocks(data, start, _name(slot), memos, memo):
         del spent[-BLOCK:]
         items += block.copy(decode) if isinstance(block, Template) else decode(block)
-    turnover.keep(slot[0], items, len(data))
+    turnover.keep(slot[0], items, len(data), memo.born)
     return items
 
 
 def _blocks(data: bytes, start: int, name: str, memos: Memos, memo: Memo) -> Iterator[Template | bytes]:
     """Each block of the list as a template, or else as an array to decode."""
-    # Templates pay off only for a thread that is read again.
-    read_before = name in memo.templates
-    known = memo.templates.setdefault(name, [])
     at, left = wire.header(data, start)[1], wire.count(data, start)
-    templates = []
-    for template in known[: left // BLOCK]:
-        if not data.startswith(template.encoded, at):
+    last = memo.templates.get(name, [])
+    blocks: list[Template | int] = []
+    for block in last[: left // BLOCK]:
+        if not (isinstance(block, Template) and data.startswith(block.encoded, at)):
             break
-        templates.append(template)
-        at, left = at + len(template.encoded), left - BLOCK
-    yield from templates
-    unchanged = len(templates)
+        blocks.append(block)
+        at, left = at + len(block.encoded), left - BLOCK
+        yield block
+    unchanged = len(blocks)
     for count, encoded in wire.runs(data, at, left, BLOCK):
-        array = wire.array_header(count) + encoded
-        if count == BLOCK and read_before:
-            place = len(templates)
-            same = place < len(known) and known[place].encoded == encoded
-            templates.append(known[place] if same else Template(wire.members(array)))
-            yield templates[-1]
-        else:
-            yield array
+        array, template = wire.array_header(count) + encoded, None
+        if count == BLOCK:
+            # A template costs more than decoding, so a block gets one only when it comes a second time.
+            before, digest = last[len(blocks)] if len(blocks) < len(last) else None, xxhash.xxh3_64_intdigest(encoded)
+            if isinstance(before, Template) and before.encoded == encoded:
+                template = before
+            elif before == digest:
+                template = Template(wire.members(array))
+            blocks.append(template or digest)
+        yield template or array
     # History is read newest first, and the newest list is the one that the next turn needs.
-    if len(templates) > unchanged:
-        memo.templates[name] = templates
-        memos.weigh(memo, ("templates", name), sum(template.size for template in templates))
+    if len(blocks) > unchanged:
+        memo.templates[name] = blocks
+        size = sum(block.size for block in blocks if isinstance(block, Template))
+        memos.weigh(memo, ("templates", name), size)

@@ -22,7 +22,8 @@ class Memo:
     thread_id: str
     born: float = field(default_factory=time.monotonic)
     size: int = 0
-    templates: dict[str, list[Template]] = field(default_factory=dict)
+    templates: dict[str, list[Template | int]] = field(default_factory=dict)
+    """Each block of the list last read: its template, or its digest if it has come only once."""
     blocks: dict[str, dict[bytes, bytes]] = field(default_factory=dict)
     sizes: dict[object, int] = field(default_factory=dict)
     pieces: Known = field(default_factory=Known)

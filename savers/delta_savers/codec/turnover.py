@@ -9,8 +9,7 @@ No object is ever handed out twice. A wrong guess about who holds a list costs t
 """
 
 import sys
-import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -28,20 +27,21 @@ class _Handed:
     thread_id: str
     items: list[Any]
     size: int
-    born: float = field(default_factory=time.monotonic)
+    born: float
 
 
 def _references(handed: _Handed) -> int:
     return sys.getrefcount(handed.items[len(handed.items) // 2])
 
 
-_OURS_ALONE = _references(_Handed("", [object()], 0))
+_OURS_ALONE = _references(_Handed("", [object()], 0, 0))
 
 _handed: PerProcess[Bounded[_Handed]] = PerProcess(partial(Bounded, MAX_BYTES, MAX_LISTS))
 
 
-def keep(thread_id: str, items: list[Any], encoded_bytes: int) -> None:
-    handed = _Handed(thread_id, items.copy(), encoded_bytes + _MESSAGE_BYTES * len(items))
+def keep(thread_id: str, items: list[Any], encoded_bytes: int, born: float) -> None:
+    """`born` is when the oldest of their content was read, which bounds how long they are kept."""
+    handed = _Handed(thread_id, items.copy(), encoded_bytes + _MESSAGE_BYTES * len(items), born)
     _handed().set(str(id(handed)), handed)
 
 

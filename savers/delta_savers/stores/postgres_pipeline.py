@@ -10,71 +10,70 @@ from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import xxhash
 from psycopg import Connection, errors, generators
 from psycopg.abc import PQGen
 from psycopg.pq import ConnStatus, ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGconn, PGresult
 
+from delta_cache.process import unique
+
 Statement = tuple[str, Sequence[str | int | bytes | None]]
 """SQL as psycopg takes it, and its parameters. The SQL must give each parameter's type, or let it be inferred."""
 
-_prepared: WeakKeyDictionary[Connection[Any], set[bytes]] = WeakKeyDictionary()
+_MAX_PREPARED = 100
+
+_prepared: WeakKeyDictionary[Connection[Any], dict[bytes, bytes]] = WeakKeyDictionary()
 
 
 @lru_cache(512)
-def _named(query: str, encoding: str) -> tuple[bytes, bytes]:
+def _numbered(query: str, encoding: str) -> bytes:
     numbers = itertools.count(1)
-    text = re.sub("%[s%]", lambda found: "%" if found[0] == "%%" else f"${next(numbers)}", query).encode(encoding)
-    return f"delta_savers_{xxhash.xxh3_128_hexdigest(text)}".encode(), text
+    return re.sub("%[s%]", lambda found: "%" if found[0] == "%%" else f"${next(numbers)}", query).encode(encoding)
 
 
 def run(connection: Connection[Any], statements: Sequence[Statement], prepare: bool) -> bytes | None:
     """The first value that the last statement gives, as text."""
     with connection.lock:
         # A lost statement would abort a transaction that the caller has open.
-        if not (prepare and connection.pgconn.transaction_status == TransactionStatus.IDLE):
-            return _run(connection, statements, None)
-        prepared = _prepared.setdefault(connection, set())
+        idle = connection.pgconn.transaction_status == TransactionStatus.IDLE
+        if not (prepare and idle and connection.prepare_threshold is not None):
+            return _run(connection, statements, {}, 0)
+        prepared = _prepared.setdefault(connection, {})
         try:
-            return _run(connection, statements, prepared)
+            return _run(connection, statements, prepared, _MAX_PREPARED)
         except errors.InvalidSqlStatementName:  # psycopg drops all prepared statements after a rollback
             prepared.clear()
-            return _run(connection, statements, prepared)
+            return _run(connection, statements, prepared, _MAX_PREPARED)
 
 
-def _run(connection: Connection[Any], statements: Sequence[Statement], prepared: set[bytes] | None) -> bytes | None:
+def _run(
+    connection: Connection[Any], statements: Sequence[Statement], prepared: dict[bytes, bytes], room: int
+) -> bytes | None:
     pgconn, encoding = connection.pgconn, connection.info.encoding
     encoding = "utf-8" if encoding == "ascii" else encoding  # SQL_ASCII takes any bytes
     encoded = [
-        (
-            *_named(query, encoding),
-            [p if p is None or type(p) is bytes else str(p).encode(encoding) for p in parameters],
-            [type(p) is bytes for p in parameters],
-        )
-        for query, parameters in statements
+        (_numbered(query, encoding), [p if p is None or type(p) is bytes else str(p).encode(encoding) for p in given])
+        for query, given in statements
     ]
-    preparing: list[bytes | None] = []
+    pgconn.enter_pipeline_mode()
     try:
-        pgconn.enter_pipeline_mode()
-        for name, text, values, formats in encoded:
-            if prepared is None:
-                pgconn.send_query_params(text, values, None, formats)
+        for (text, values), (_, given) in zip(encoded, statements, strict=True):
+            formats = [type(parameter) is bytes for parameter in given]
+            if text not in prepared and len(prepared) < room:
+                # If this fails, its next use finds it missing.
+                prepared[text] = f"delta_savers_{unique().getrandbits(64):x}".encode()
+                pgconn.send_prepare(prepared[text], text)
+            if text in prepared:
+                pgconn.send_query_prepared(prepared[text], values, formats)
             else:
-                if name not in prepared:
-                    pgconn.send_prepare(name, text)
-                    preparing.append(name)
-                pgconn.send_query_prepared(name, values, formats)
-            preparing.append(None)
+                pgconn.send_query_params(text, values, None, formats)
         pgconn.pipeline_sync()
         results = connection.wait(_results(pgconn))
-        pgconn.exit_pipeline_mode()
-    except BaseException:
-        pgconn.finish()  # replies may be unread, and would be taken for the next statement's
-        raise
-    for made, result in zip(preparing, results, strict=False):
-        if made and prepared is not None and result.status == ExecStatus.COMMAND_OK:
-            prepared.add(made)
+    finally:
+        try:
+            pgconn.exit_pipeline_mode()
+        except errors.OperationalError:
+            pgconn.finish()  # its unread replies would be taken for the next statement's
     for result in results:
         if result.status == ExecStatus.FATAL_ERROR:
             raise errors.error_from_result(result, encoding)
