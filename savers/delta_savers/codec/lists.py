@@ -6,10 +6,12 @@ from typing import Any
 import xxhash
 
 from delta_savers.codec import messages, turnover, wire
-from delta_savers.codec.memo import Memo, Memos
+from delta_savers.codec.memo import Memo, Memos, Sighting
 from delta_savers.codec.templates import Template
 
 BLOCK = 32
+# A template costs several decodings, and a conversation that is trimmed from the front keeps no block for long.
+READS_FOR_A_TEMPLATE = 4
 
 
 Slot = tuple[str, str, str]
@@ -61,7 +63,7 @@ def _blocks(data: bytes, start: int, name: str, memos: Memos, memo: Memo) -> Ite
     """Each block of the list as a template, or else as an array to decode."""
     at, left = wire.header(data, start)[1], wire.count(data, start)
     last = memo.templates.get(name, [])
-    blocks: list[Template | int] = []
+    blocks: list[Template | Sighting] = []
     for block in last[: left // BLOCK]:
         if not (isinstance(block, Template) and data.startswith(block.encoded, at)):
             break
@@ -70,18 +72,20 @@ def _blocks(data: bytes, start: int, name: str, memos: Memos, memo: Memo) -> Ite
         yield block
     unchanged = len(blocks)
     for count, encoded in wire.runs(data, at, left, BLOCK):
-        array, template = wire.array_header(count) + encoded, None
+        array = wire.array_header(count) + encoded
         if count == BLOCK:
-            # A template costs more than decoding, so a block gets one only when it comes a second time.
-            before, digest = last[len(blocks)] if len(blocks) < len(last) else None, xxhash.xxh3_64_intdigest(encoded)
-            if isinstance(before, Template) and before.encoded == encoded:
-                template = before
-            elif before == digest:
-                template = Template(wire.members(array))
-            blocks.append(template or digest)
-        yield template or array
+            blocks.append(block := _met_again(last[len(blocks)] if len(blocks) < len(last) else (0, 0), array, encoded))
+        yield block if count == BLOCK and isinstance(block, Template) else array
     # History is read newest first, and the newest list is the one that the next turn needs.
     if len(blocks) > unchanged:
         memo.templates[name] = blocks
-        size = sum(block.size for block in blocks if isinstance(block, Template))
-        memos.weigh(memo, ("templates", name), size)
+        memos.weigh(memo, ("templates", name), sum(block.size for block in blocks if isinstance(block, Template)))
+
+
+def _met_again(before: Template | Sighting, array: bytes, encoded: bytes) -> Template | Sighting:
+    """What to keep of a block, given what was last in its place."""
+    if isinstance(before, Template) and before.encoded == encoded:
+        return before
+    digest = xxhash.xxh3_64_intdigest(encoded)
+    times = before[1] + 1 if isinstance(before, tuple) and before[0] == digest else 1
+    return Template(wire.members(array)) if times >= READS_FOR_A_TEMPLATE else (digest, times)

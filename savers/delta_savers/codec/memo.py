@@ -16,14 +16,17 @@ from delta_savers.codec.templates import Template
 MAX_BYTES = 256 * 2**20
 _SLACK_BYTES = 4096
 
+Sighting = tuple[int, int]
+"""The digest of a block that has no template yet, and how many reads in a row have met it."""
+
 
 @dataclass(slots=True)
 class Memo:
     thread_id: str
     born: float = field(default_factory=time.monotonic)
     size: int = 0
-    templates: dict[str, list[Template | int]] = field(default_factory=dict)
-    """Each block of the list last read: its template, or its digest if it has come only once."""
+    templates: dict[str, list[Template | Sighting]] = field(default_factory=dict)
+    """Each block of the list that was last read."""
     blocks: dict[str, dict[bytes, bytes]] = field(default_factory=dict)
     sizes: dict[object, int] = field(default_factory=dict)
     pieces: Known = field(default_factory=Known)
