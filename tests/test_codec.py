@@ -17,6 +17,7 @@ from pydantic import BaseModel
 
 from delta_savers._upstream import DeltaSnapshot
 from delta_savers.codec import messages
+from delta_savers.codec.lists import BLOCK, READS_FOR_A_TEMPLATE
 from delta_savers.codec.values import Codec
 from delta_savers.codec.wire import Blob
 from tests.conftest import EFFORT
@@ -121,8 +122,8 @@ def exactly(value):
 
 def assert_loads_the_same(codec, blob):
     expected = exactly(OFFICIAL.loads_typed(blob))
-    # The second read makes templates, and the third copies them.
-    assert [exactly(codec.load(Blob(*blob), SLOT)) for _ in range(3)] == [expected] * 3
+    reads = READS_FOR_A_TEMPLATE + 1 if len(blob[1]) > 32 * BLOCK else 1
+    assert [exactly(codec.load(Blob(*blob), SLOT)) for _ in range(reads)] == [expected] * reads
 
 
 def assert_same(codec, value):
@@ -137,7 +138,7 @@ def assert_same(codec, value):
 
 
 def padded(items):
-    return [m.HumanMessage("padding", id=str(n)) for n in range(32 - len(items))] + items
+    return [m.HumanMessage("padding", id=str(n)) for n in range(BLOCK - len(items))] + items
 
 
 @settings(max_examples=600 * EFFORT)
@@ -164,7 +165,7 @@ def test_older_stored_shapes(message, dropped, reverse):
     fields = dict(reversed(fields.items())) if reverse else fields
     if "id" in fields:  # without one, each load makes up another
         payload = OFFICIAL.dumps_typed([type(message).__module__, type(message).__name__, fields, "x"])[1]
-        assert_loads_the_same(Codec(OFFICIAL), ("msgpack", ormsgpack.packb([ormsgpack.Ext(5, payload)] * 16)))
+        assert_loads_the_same(Codec(OFFICIAL), ("msgpack", ormsgpack.packb([ormsgpack.Ext(5, payload)] * BLOCK)))
 
 
 @pytest.mark.parametrize(

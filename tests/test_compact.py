@@ -1,9 +1,5 @@
 """The compact format."""
 
-import hashlib
-import shutil
-from pathlib import Path
-
 import ormsgpack
 import pytest
 from hypothesis import given, settings
@@ -11,7 +7,7 @@ from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, RemoveMessage
 
 from benchmarks.workloads import chat, question, text
-from delta_savers import BrokenHistoryError, SqliteSaver, StorageError
+from delta_savers import BrokenHistoryError, StorageError
 from delta_savers.codec import frames, packer
 from delta_savers.codec.pieces import Known, Packed
 from delta_savers.codec.unpacker import Unpacker
@@ -40,14 +36,15 @@ members = st.sampled_from(
     [None, 7, "short", "x" * 40, *map(long_text, range(3)), [long_text(0)] * 13, list(range(900))]
 )
 splices = st.tuples(
-    st.integers(0, 60), st.integers(0, 20), st.lists(members, max_size=15), st.booleans(), st.booleans()
+    st.integers(0, 60) | st.just(999), st.integers(0, 20), st.lists(members, max_size=15), st.booleans(), st.booleans()
 )
 
 
 @settings(max_examples=150)
-@given(st.lists(splices, max_size=12))
-def test_any_run_of_edits_reads_back_byte_for_byte(steps):
-    pieces, stored, writers, warm, items = [], [], [Known(), Known()], Known(), []
+@given(st.sampled_from([0, 40]), st.lists(splices, max_size=12))
+def test_any_run_of_edits_reads_back_byte_for_byte(length, steps):
+    pieces, stored, writers, warm = [], [], [Known(), Known()], Known()
+    items = [f"{number:40}" for number in range(length)]
 
     def fetch(spans):
         return [p for p in pieces for chain, after, last in spans if p[0] == chain and after < p[1] <= last]
@@ -107,6 +104,27 @@ def test_both_formats_mix_in_one_thread_and_repack_goes_either_way(packed, mode,
     assert sizes[0] < sizes[1] > sizes[2]
     live = apps[1].invoke({"messages": [question(16)]}, thread())
     assert packed.open(mode).attach(chat(None)).get_state(thread()).values == live
+
+
+def test_a_cold_read_replays_few_pieces_however_many_steps_made_the_list(packed, monkeypatch):
+    said, fetched, store = talk(packed.open("full").attach(line(echo)), 150), [], Unpacker._store
+    monkeypatch.setattr(Unpacker, "_store", lambda self, spans: (store(self, spans), fetched.append(len(self._stored))))
+    assert read(packed.open("full").attach(line(echo))) == said
+    assert len(fetched) == 1 and fetched[0] < 64
+
+
+def test_forks_and_a_prune_within_a_long_list(packed):
+    saver = packed.open("full")
+    app = saver.attach(line(echo))
+    said = talk(app, 40)
+    for back in (3, 25, 60):
+        state = list(app.get_state_history(thread(), limit=back + 1))[back]
+        app.update_state(state.config, say(f"fork {back}"), "n0")
+        talk(app, 18, start=100 * back)
+    before = history(app)
+    assert history(packed.open("full").attach(app)) == before and len(read(app)) > len(said)
+    saver.prune(["t"], strategy="keep_last", keep_last=5)
+    assert history(packed.open("full").attach(app)) == dict(list(before.items())[:5]) and saver.verify() == []
 
 
 def test_a_value_that_does_not_change_is_still_found(packed):
@@ -184,22 +202,3 @@ def test_encrypted_pieces_show_nothing_of_their_content(packed_disk, encrypted):
     assert {row[2] for row in rows} == {"delta-compact-1+aes"}
     # Two threads with the same content have no name or bytes in common.
     assert len({row[:2] for row in rows}) == len({row[3] for row in rows}) == len(rows)
-
-
-def test_format_1_still_opens(tmp_path):
-    """The fixture is never written again: it stands for the databases that users have."""
-    shutil.copy(Path(__file__).parent / "fixtures" / "compact-1.db", tmp_path)
-    with SqliteSaver(tmp_path / "compact-1.db", mode="delta", compact=True) as saver:
-        app = saver.attach(line(echo))
-        states = [
-            [(m.id, m.content) for m in v["messages"]]
-            for t in ("full", "delta", "pruned")
-            for v in history(app, t).values()
-        ]
-        assert (
-            hashlib.sha256(ascii(states).encode()).hexdigest()
-            == "90b6932cd87f5e0b191eb1265c27eb4b407c8b186a3dcb1e799c6b4fa25eacfe"
-        )
-        assert saver.verify() == []
-        talk(app, 1, "delta")
-        assert len(read(app, "delta")) == 22

@@ -2,14 +2,16 @@
 
 from collections import Counter
 
+import psycopg
 import pytest
 
 from benchmarks.workloads import chat, question
+from delta_savers import PostgresSaver
 from delta_savers.stores.postgres import PostgresStore
 from delta_savers.stores.postgres_tx import PostgresTx
 from delta_savers.stores.rows import Key
 from delta_savers.stores.sqlite_tx import SqliteTx
-from tests.support.graphs import read, thread
+from tests.support.graphs import echo, line, read, talk, thread
 
 
 @pytest.fixture
@@ -45,6 +47,35 @@ def test_a_turn_on_postgres_is_one_read_and_one_round_trip_for_each_write(new_da
     calls.clear()
     grow(app, 10, 5)
     assert calls == {"sql": 10, "_guarded": 90}
+
+
+@pytest.mark.parametrize("mode", ["full", "delta"])
+def test_a_small_turn_on_sqlite_is_one_read_and_one_statement_for_each_write(new_database, compact, mode):
+    saver, statements = new_database("sqlite", compact).open(mode, snapshot_frequency=100), []
+    app, connections = saver.attach(line(echo)), saver.base.database.store._connections
+    talk(app, 1)
+    for connection in (*connections._writer, *connections._idle):
+        connection.set_trace_callback(lambda statement: statements.append(statement.split()[0]))
+    talk(app, 1, start=1, durability="sync")
+    counted = Counter(statements)
+    # Two writes that meet share a transaction.
+    assert counted.pop("BEGIN", 0) == counted.pop("COMMIT", 0) <= 2 and counted == {"SELECT": 1, "INSERT": 5}
+
+
+def test_a_turn_on_postgres_reads_no_more_rows_late_in_a_thread(new_database):
+    database = new_database("postgres")
+    with psycopg.connect(database.address, autocommit=True) as connection:
+        app, counts = PostgresSaver(connection, mode="delta").attach(chat(None)), []
+        # With statistics, the planner may rightly prefer to scan a table this small.
+        connection.execute("ALTER TABLE checkpoint_writes SET (autovacuum_enabled = false)")
+        read_so_far = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relid = %s::regclass"
+        for start in (0, 40):
+            grow(app, 35, start)
+            with connection.transaction():
+                (before,) = connection.execute(read_so_far, ["checkpoint_writes"]).fetchone()
+                grow(app, 5, start + 35)
+                counts.append(connection.execute(read_so_far, ["checkpoint_writes"]).fetchone()[0] - before)
+    assert 0 < counts[1] <= counts[0] < 100
 
 
 def test_a_turn_takes_one_redis_call_for_each_checkpoint_and_at_most_one_more(new_database, redis_cache, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -107,14 +108,20 @@ class PostgresTx(SqlTx):
         self._has_task_path = has_task_path
         self._prepare = prepare
 
+    def _answered(self) -> AbstractContextManager[Any]:
+        """In a pipeline that the caller has open, results arrive only when a nested one ends."""
+        return self.connection.pipeline() if self.connection.pgconn.pipeline_status else nullcontext()
+
     def sql(self, statement: str, *parameters: Any) -> list[Any]:
         cursor = self.connection.cursor(binary=True, row_factory=tuple_row)
-        cursor.execute(filled(statement, self._schema, self._has_task_path), parameters, prepare=self._prepare)
+        with self._answered():
+            cursor.execute(filled(statement, self._schema, self._has_task_path), parameters, prepare=self._prepare)
         return list(cursor.fetchall()) if cursor.rownumber is not None else []
 
     def sql_many(self, statement: str, parameters: Iterable[Sequence[Any]]) -> int:
         cursor = self.connection.cursor()
-        cursor.executemany(filled(statement, self._schema, self._has_task_path), parameters)
+        with self._answered():
+            cursor.executemany(filled(statement, self._schema, self._has_task_path), parameters)
         return cursor.rowcount
 
     def has_table(self, table: str) -> bool:

@@ -1,0 +1,123 @@
+"""The quick way to write, on connections that the caller owns and in the states that they can be in."""
+
+import sqlite3
+from contextlib import closing
+
+import psycopg
+import pytest
+from psycopg.conninfo import make_conninfo
+from psycopg.pq import TransactionStatus
+
+from delta_savers import PostgresSaver, SqliteSaver, StorageError
+from delta_savers.history.recent import RecentWrites
+from delta_savers.stores import postgres_pipeline
+from tests.support.graphs import echo, line, long_text, read, talk
+
+
+@pytest.fixture
+def postgres(new_database, compact):
+    return new_database("postgres", compact)
+
+
+@pytest.fixture
+def connection(postgres):
+    with psycopg.connect(postgres.address, autocommit=True) as connection:
+        yield connection
+
+
+@pytest.fixture
+def app(postgres, connection):
+    return PostgresSaver(connection, mode="delta", compact=postgres.compact).attach(line(echo))
+
+
+def stored(database):
+    return read(database.open().attach(line(echo)))
+
+
+def prepared(connection):
+    ours = "SELECT count(*) FROM pg_prepared_statements WHERE starts_with(name, 'delta_savers_')"
+    return connection.execute(ours, prepare=False).fetchone()[0]
+
+
+@pytest.mark.parametrize("drop", ["DEALLOCATE ALL", "BEGIN; ROLLBACK"])
+def test_statements_that_were_dropped_are_prepared_again(postgres, connection, app, drop):
+    talk(app, 2, words=long_text)
+    assert prepared(connection) > 0
+    connection.execute(drop, prepare=False)
+    assert prepared(connection) == 0
+    assert talk(app, 2, start=2, words=long_text) == stored(postgres)
+    assert prepared(connection) > 0
+
+
+def test_a_connection_that_does_not_prepare_gets_no_statements(postgres, connection, app):
+    connection.prepare_threshold = None
+    assert talk(app, 2) == stored(postgres) and prepared(connection) == 0
+
+
+def test_only_so_many_statements_are_prepared(postgres, connection, app, monkeypatch):
+    monkeypatch.setattr(postgres_pipeline, "_MAX_PREPARED", 2)
+    assert talk(app, 3, words=long_text) == stored(postgres) and prepared(connection) == 2
+
+
+def test_writes_belong_to_the_callers_open_transaction(postgres, connection, app):
+    said = talk(app, 1)
+    with connection.transaction(force_rollback=True):
+        assert talk(app, 2, start=1) == read(app) and stored(postgres) == said
+    assert read(app) == said
+    with connection.transaction():
+        said = talk(app, 2, start=1)
+    assert stored(postgres) == said
+
+
+def test_inside_the_callers_own_pipeline(postgres, connection, app):
+    talk(app, 1, words=long_text)
+    with connection.pipeline() as pipe:
+        app = PostgresSaver(connection, pipe, mode="delta", compact=postgres.compact).attach(app)
+        assert talk(app, 3, start=1, words=long_text) == read(app) == stored(postgres)
+
+
+def test_a_refused_write_leaves_the_connection_usable(postgres, connection, app):
+    talk(app, 1)
+    postgres.sql("ALTER TABLE checkpoints ADD CONSTRAINT closed CHECK (thread_id <> 'refused')")
+    with pytest.raises(StorageError, match="closed"):
+        talk(app, 1, "refused", durability="sync")
+    assert connection.info.transaction_status == TransactionStatus.IDLE
+    assert talk(app, 1, start=1) == stored(postgres)
+
+
+def test_a_write_that_fails_at_commit_is_not_acknowledged(postgres, app):
+    postgres.sql("ALTER TABLE checkpoints ADD UNIQUE (thread_id) DEFERRABLE INITIALLY DEFERRED")
+    with pytest.raises(StorageError, match="duplicate key"):
+        talk(app, 1)
+    assert postgres.sql("SELECT count(*) FROM checkpoints") == [(1,)]
+
+
+@pytest.mark.parametrize("encoding", ["UTF8", "LATIN1"])
+def test_text_arrives_whole_in_the_connections_encoding(postgres, encoding):
+    name = "café 100% $1 %s ? {x}"
+    with PostgresSaver(make_conninfo(postgres.address, client_encoding=encoding), mode="delta") as saver:
+        said = talk(saver.attach(line(echo)), 2, name)
+    assert postgres.sql("SELECT DISTINCT thread_id FROM checkpoint_writes") == [(name,)]
+    assert read(postgres.open().attach(line(echo)), name) == said
+
+
+@pytest.mark.parametrize("isolation_level", [None, "DEFERRED", "IMMEDIATE"])
+def test_a_write_on_the_callers_sqlite_connection_is_committed(new_database, compact, isolation_level):
+    database = new_database("sqlite", compact)
+    with closing(sqlite3.connect(database.address, check_same_thread=False, isolation_level=isolation_level)) as given:
+        said = talk(SqliteSaver(given, mode="delta", compact=compact).attach(line(echo)), 3, words=long_text)
+        assert not given.in_transaction and stored(database) == said
+
+
+@pytest.mark.parametrize("sweeps", [1, 2])
+def test_a_checkpoint_is_whole_though_its_writes_were_swept_from_memory(db, monkeypatch, sweeps):
+    def sweep_and_take(self, step):
+        for _ in range(sweeps):
+            self.sweep()
+        found.extend(taken := take(self, step))
+        return taken
+
+    take, found, saver = RecentWrites.take, [], db.open()
+    monkeypatch.setattr(RecentWrites, "take", sweep_and_take)
+    assert talk(app := saver.attach(line(echo)), 4, durability="sync") == read(app) == stored(db)
+    assert bool(found) == (sweeps == 1) and saver.stats()["full_walks"] == 0
