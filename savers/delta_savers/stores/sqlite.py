@@ -1,4 +1,4 @@
-"""The SQLite store: set-up, transactions and group commit."""
+"""The SQLite store."""
 
 import os
 import secrets
@@ -6,7 +6,6 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -15,10 +14,10 @@ from langgraph.checkpoint.sqlite import SqliteSaver as OfficialSaver
 
 from delta_savers.codec.pieces import NO_PIECES, Batch
 from delta_savers.errors import SettingError, StorageError
+from delta_savers.stores import sqlite_commits as commits
 from delta_savers.stores import sqlite_guarded as guarded
 from delta_savers.stores.rows import Key, Rivals, Row, Store, Tx, Write
 from delta_savers.stores.sqlite_connections import Pooled, Shared
-from delta_savers.stores.sqlite_guarded import Statement
 from delta_savers.stores.sqlite_tx import CREATE_PIECES, SqliteTx
 
 T = TypeVar("T")
@@ -26,14 +25,6 @@ T = TypeVar("T")
 # Long, because converting or repacking a big thread holds the file's one write lock.
 BUSY_SECONDS = 600.0
 _FAILURES = (sqlite3.Error, OSError)
-
-
-@dataclass(slots=True)
-class Job:
-    work: Callable[[Tx], Any] | Statement
-    done: bool = False
-    result: Any = None
-    error: BaseException | None = None
 
 
 class SqliteStore(Store):
@@ -106,10 +97,12 @@ class SqliteStore(Store):
 
         return self.read(repeatable)
 
+    def _on_connection(self, work: Callable[[Tx], T]) -> Callable[[sqlite3.Connection], T]:
+        return lambda connection: work(SqliteTx(connection, self._has_task_path))
+
     def write(self, thread_ids: Sequence[str], work: Callable[[Tx], T]) -> T:
-        with self._connections.write_lock:
-            self._commit([job := Job(work)])
-        return cast(T, job.result)
+        with self._errors():
+            return cast(T, commits.alone(self._connections, self._on_connection(work)))
 
     def try_writes(
         self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch
@@ -124,53 +117,13 @@ class SqliteStore(Store):
         return super().try_row(row, channels, expected, batch)
 
     def _quickly(self, key: Key, work: Callable[[Tx], T]) -> T:
-        return cast(T, self._queued(work))
+        return cast(T, self._queued(self._on_connection(work)))
 
-    def _queued(self, work: Callable[[Tx], Any] | Statement) -> Any:
-        """Whoever gets the lock commits every waiting write, so that they share one fsync."""
-        connections = self._connections
-        waiting = connections.waiting
-        waiting.append(job := Job(work))
-        with connections.write_lock:
-            if not job.done:
-                jobs = waiting[:]
-                del waiting[: len(jobs)]
-                self._commit_together(jobs)
-        if job.error:
-            raise job.error
-        return job.result
-
-    def _commit_together(self, jobs: list[Job]) -> None:
+    def _queued(self, work: commits.Work) -> Any:
         try:
-            self._commit(jobs)
-        except BaseException as error:
-            for job in jobs:
-                if isinstance(error, Exception) and len(jobs) > 1:
-                    self._commit_together([job])
-                else:
-                    job.error = error
-        for job in jobs:
-            job.done = True
-
-    def _commit(self, jobs: list[Job]) -> None:
-        connection = None
-        try:
-            connection = self._connections.writer()
-            # A caller's connection may have a transaction open. The official saver commits it too.
-            if (len(jobs) > 1 or callable(jobs[0].work)) and not connection.in_transaction:
-                connection.execute("BEGIN IMMEDIATE")
-            for job in jobs:
-                if callable(job.work):
-                    job.result = job.work(SqliteTx(connection, self._has_task_path))
-                else:
-                    job.result = connection.execute(*job.work).rowcount
-            if connection.in_transaction:
-                connection.execute("COMMIT")
-        except BaseException:
-            with self._errors():
-                if connection and connection.in_transaction:
-                    connection.execute("ROLLBACK")
-                raise
+            return commits.together(self._connections, work)
+        except _FAILURES as error:
+            raise self._failure(error) from error
 
     def enable_pieces(self) -> None:
         self._execute(CREATE_PIECES)
