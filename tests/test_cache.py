@@ -8,6 +8,7 @@ import pytest
 import redis
 import redis.asyncio
 from langchain_core.messages import AIMessage
+from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver as OfficialMemory
 from langgraph.types import Command
 
@@ -255,3 +256,20 @@ def test_around_another_saver_warm_equals_cold_even_when_its_history_changes(bac
     assert history(warm) == history(cold)
     GatedSaver(official, cache=backend).delete_thread("t")
     assert (keys(backend) if backend.name == "redis" else backend.stats()["bytes"]) in ([], 0)
+
+
+def test_a_gate_around_one_of_our_savers_calls_it_and_keeps_its_own_cache_right():
+    class Counting(InMemorySaver):
+        def put_writes(self, config, writes, task_id, task_path=""):
+            tasks.append(task_id)
+            super().put_writes(config, writes, task_id, task_path)
+
+    tasks, inner = [], Counting(mode="delta", cache=None)
+    outer = GatedSaver(inner, mode="delta")
+    parent = outer.put(thread(checkpoint_ns=""), empty_checkpoint(), {}, {})
+    child = outer.put(parent, empty_checkpoint(), {}, {})
+    for task in ("first", "second"):
+        outer.put_writes(parent, [("notes", task)], task)
+        warm, cold = (saver.get_delta_channel_history(config=child, channels=["notes"]) for saver in (outer, inner))
+        assert warm == cold and len(warm["notes"]["writes"]) == len(tasks)
+    assert tasks == ["first", "second"]

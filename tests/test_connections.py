@@ -11,7 +11,7 @@ from psycopg.pq import TransactionStatus
 from delta_savers import PostgresSaver, SqliteSaver, StorageError
 from delta_savers.history.recent import RecentWrites
 from delta_savers.stores import postgres_pipeline
-from tests.support.graphs import echo, line, long_text, read, talk
+from tests.support.graphs import echo, line, long_text, read, talk, thread
 
 
 @pytest.fixture
@@ -57,6 +57,20 @@ def test_a_connection_that_does_not_prepare_gets_no_statements(postgres, connect
 def test_only_so_many_statements_are_prepared(postgres, connection, app, monkeypatch):
     monkeypatch.setattr(postgres_pipeline, "_MAX_PREPARED", 2)
     assert talk(app, 3, words=long_text) == stored(postgres) and prepared(connection) == 2
+
+
+def test_a_statement_that_cannot_be_prepared_leaves_none_behind(postgres, connection, app):
+    talk(app, 1)
+    connection.execute("SET lock_timeout = 1")
+    before, stored_writes = prepared(connection), [("topic", number) for number in range(5)]
+    head = app.checkpointer.get_tuple(thread()).config
+    with psycopg.connect(postgres.address) as other:
+        other.execute("LOCK checkpoint_writes")
+        for _ in range(3):
+            with pytest.raises(StorageError, match="lock timeout"):
+                app.checkpointer.put_writes(head, stored_writes, "task")
+    app.checkpointer.put_writes(head, stored_writes, "task")
+    assert prepared(connection) == before + 1
 
 
 def test_writes_belong_to_the_callers_open_transaction(postgres, connection, app):

@@ -1,12 +1,18 @@
 """Users' text is stored and matched exactly, or refused by name before any write."""
 
+import operator
 import uuid
+from base64 import b64decode, b64encode
+from enum import Enum
+from types import SimpleNamespace
+from typing import Annotated, TypedDict
 
 import pytest
 from langgraph.checkpoint.base import empty_checkpoint
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
 from delta_savers import InputError, limits
-from tests.support.graphs import echo, line, read, say, talk, thread
+from tests.support.graphs import echo, line, long_text, read, say, talk, thread
 
 AWKWARD = [
     "'",
@@ -134,3 +140,25 @@ def test_values_and_filters_past_the_limits_are_refused(db, monkeypatch):
         saver.put(head, empty_checkpoint(), {"tag": object()}, {})
     assert db.dump() == before
     assert talk(app, 1, start=1) == read(app)
+
+
+@pytest.mark.parametrize("mode", ["full", "delta"])
+def test_a_channel_named_by_a_string_enum(db, mode):
+    name = Enum("Names", {"NOTES": "notes"}, type=str).NOTES
+    state = TypedDict("State", {name: Annotated[list[int], operator.add]})
+    graph = line(lambda state: {name: [len(state[name])]}, state=state)
+    app = db.open(mode, snapshot_frequency=3).attach(graph, [name])
+    for _ in range(3):
+        live = app.invoke({name: [9]}, thread())
+        assert db.open(mode).attach(graph, [name]).get_state(thread()).values == live
+    assert live == {"notes": [9, 1, 9, 3, 9, 5]}
+
+
+@pytest.mark.parametrize("kind", [bytearray, type("Sealed", (bytes,), {})])
+def test_a_cipher_that_returns_another_kind_of_bytes(db, kind):
+    cipher = SimpleNamespace(
+        encrypt=lambda data: ("b64", kind(b64encode(data))), decrypt=lambda _, data: b64decode(data)
+    )
+    serde = EncryptedSerializer(cipher)
+    said = talk(db.open(serde=serde).attach(line(echo)), 7, words=long_text)
+    assert read(db.open(serde=serde).attach(line(echo))) == said

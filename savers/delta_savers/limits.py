@@ -33,6 +33,11 @@ def checked_text(name: str, value: object, limit: int | None = None) -> str:
     return text
 
 
+def checked_channel(channel: object) -> str:
+    """`str` would turn a member of a string enum into its name, where the checkpoint's JSON holds its value."""
+    return checked_text("a channel's name", str.__str__(channel) if isinstance(channel, str) else channel)
+
+
 def checked_json(name: str, mapping: Mapping[str, Any]) -> str:
     """`mapping` as JSON that both SQLite and Postgres keep unchanged."""
     try:

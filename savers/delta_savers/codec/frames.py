@@ -54,7 +54,7 @@ def frame(contents: Any) -> Blob:
         context = _compressors.pop()
     except IndexError:
         context = zstandard.ZstdCompressor(dict_data=_DICTIONARY, write_checksum=True)
-    data = context.compress(ormsgpack.packb(contents))
+    data = context.compress(ormsgpack.packb(contents, option=ormsgpack.OPT_NON_STR_KEYS))
     _compressors.append(context)
     return Blob(TYPE, data)
 
@@ -71,4 +71,4 @@ def unframe(blob: Blob) -> Any:
         context = zstandard.ZstdDecompressor(dict_data=_DICTIONARY)
     data = context.decompress(blob.data)
     _decompressors.append(context)
-    return ormsgpack.unpackb(data)
+    return ormsgpack.unpackb(data, option=ormsgpack.OPT_NON_STR_KEYS)

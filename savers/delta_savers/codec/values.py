@@ -81,7 +81,7 @@ class Codec:
         if self.cipher is None:
             return blob
         cipher_name, data = self.cipher.encrypt(blob.data)
-        return Blob(f"{blob.type}+{cipher_name}", data)
+        return Blob(f"{blob.type}+{cipher_name}", bytes(data))
 
     def unseal(self, blob: Blob) -> Blob:
         if "+" not in blob.type or (self.cipher is None and self.opaque):

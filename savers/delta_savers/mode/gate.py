@@ -162,8 +162,6 @@ class GatedSaver(Wrapper):
     ) -> Plan[None]:
         if self._mode == "full" and not is_graph_run(config):
             return self._checking(config, partial(super()._put_writes, config, writes, task_id, task_path))
-        if self._own and isinstance(self.base, StoreSaver):  # its cache has no use for a write
-            return self.base._put_writes(config, writes, task_id, task_path)
         return super()._put_writes(config, writes, task_id, task_path)
 
     put_writes, aput_writes = sync(_put_writes), awaitable(_put_writes)

@@ -20,7 +20,7 @@ from delta_savers.history.runs import Run, Runs, Superstep
 from delta_savers.history.stubs import new_stub
 from delta_savers.mode.marker import STUB, counted
 from delta_savers.stores import layout
-from delta_savers.stores.layout import Pack, Record, is_snapshot
+from delta_savers.stores.layout import Pack, Record
 from delta_savers.stores.reader import Reader
 from delta_savers.stores.rows import NO_RIVALS, Key, Query, Rivals, Row, Store, Write
 
@@ -176,7 +176,7 @@ class Database:
         taken = self._packed(key.thread_id, partial(layout.to_row, record, self.codec, self.store.whole_rows), commit)
         if known:
             known.tips[key.ns] = key.id
-        steps = {ch: Step(key.id, None, blob, stored=True) for ch, blob in record.values.items() if is_snapshot(blob)}
+        steps = {ch: Step(key.id, None, record.values[ch], stored=True) for ch in record.snapshots()}
         for channel in replayed:
             writes = [(write.task_id, write.blob) for write in taken if write.channel == channel]
             if writes or channel not in moved:

@@ -17,10 +17,12 @@ from psycopg.pq.abc import PGconn, PGresult
 
 from delta_cache.process import unique
 
-Statement = tuple[str, Sequence[str | int | bytes | None]]
+Parameter = str | int | bytes | None
+Statement = tuple[str, Sequence[Parameter]]
 """SQL as psycopg takes it, and its parameters. The SQL must give each parameter's type, or let it be inferred."""
 
 _MAX_PREPARED = 100
+_TEXT = (str, int)
 
 _prepared: WeakKeyDictionary[Connection[Any], dict[bytes, bytes]] = WeakKeyDictionary()
 
@@ -50,21 +52,16 @@ def _run(
     connection: Connection[Any], statements: Sequence[Statement], prepared: dict[bytes, bytes], room: int
 ) -> bytes | None:
     pgconn, encoding = connection.pgconn, connection.info.encoding
-    encoding = "utf-8" if encoding == "ascii" else encoding  # SQL_ASCII takes any bytes
-    encoded = [
-        (_numbered(query, encoding), [p if p is None or type(p) is bytes else str(p).encode(encoding) for p in given])
-        for query, given in statements
-    ]
+    encoded = [(_numbered(query, encoding), *_parameters(given, encoding)) for query, given in statements]
+    preparing: dict[int, tuple[bytes, bytes]] = {}
     pgconn.enter_pipeline_mode()
     try:
-        for (text, values), (_, given) in zip(encoded, statements, strict=True):
-            formats = [type(parameter) is bytes for parameter in given]
-            if text not in prepared and len(prepared) < room:
-                # If this fails, its next use finds it missing.
-                prepared[text] = f"delta_savers_{unique().getrandbits(64):x}".encode()
-                pgconn.send_prepare(prepared[text], text)
-            if text in prepared:
-                pgconn.send_query_prepared(prepared[text], values, formats)
+        for place, (text, values, formats) in enumerate(encoded):
+            if (name := prepared.get(text)) is None and len(prepared) + len(preparing) < room:
+                pgconn.send_prepare(name := f"delta_savers_{unique().getrandbits(64):x}".encode(), text)
+                preparing[place + len(preparing)] = text, name
+            if name:
+                pgconn.send_query_prepared(name, values, formats)
             else:
                 pgconn.send_query_params(text, values, None, formats)
         pgconn.pipeline_sync()
@@ -74,10 +71,18 @@ def _run(
             pgconn.exit_pipeline_mode()
         except errors.OperationalError:
             pgconn.finish()  # its unread replies would be taken for the next statement's
-    for result in results:
+    for place, result in enumerate(results):
         if result.status == ExecStatus.FATAL_ERROR:
             raise errors.error_from_result(result, encoding)
+        if place in preparing:
+            prepared.update([preparing[place]])
     return results[-1].get_value(0, 0)
+
+
+def _parameters(given: Sequence[Parameter], encoding: str) -> tuple[list[bytes | None], list[int]]:
+    """Bytes go in libpq's binary format, which is 1, and the rest as text."""
+    values = [p.encode(encoding) if isinstance(p, str) else b"%d" % p if isinstance(p, int) else p for p in given]
+    return values, [not isinstance(p, _TEXT) for p in given]
 
 
 def _results(pgconn: PGconn) -> PQGen[list[PGresult]]:

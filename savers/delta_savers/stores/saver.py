@@ -23,7 +23,7 @@ from delta_savers.errors import InputError
 from delta_savers.history import chain
 from delta_savers.history.chain import Step, Trace
 from delta_savers.history.runs import Superstep, digests, is_graph_run
-from delta_savers.limits import checked_text
+from delta_savers.limits import checked_channel, checked_text
 from delta_savers.mode.marker import delta_channels
 from delta_savers.stores import addresses, layout
 from delta_savers.stores.addresses import MAX_SHORT_ID_BYTES, SCALARS
@@ -154,7 +154,7 @@ class StoreSaver(BaseCheckpointSaver[str]):
             key, parent.id or None, addresses.metadata(config, metadata), {**checkpoint, "channel_values": {}}
         )
         for channel, value in checkpoint["channel_values"].items():
-            checked_text("a channel's name", channel)
+            checked_channel(channel)
             if self._inline(value) or (channel not in versions and not database.store.whole_rows):
                 if _is_scalar(value) or database.store.whole_rows:
                     record.inline[channel] = value
@@ -195,7 +195,7 @@ class StoreSaver(BaseCheckpointSaver[str]):
         task = checked_text("task_path", task_path), checked_text("task_id", task_id, MAX_SHORT_ID_BYTES)
         database, encoded = self.database, {}
         for place, (channel, value) in enumerate(writes):
-            idx, name = WRITES_IDX_MAP.get(channel, place), checked_text("a channel's name", channel)
+            idx, name = WRITES_IDX_MAP.get(channel, place), checked_channel(channel)
             blob = database.codec.dump(value, f"a write to channel {channel!r}", (key.thread_id, key.ns, channel))
             encoded[idx] = Write(*task, idx, name, blob)
         run = database.runs.find(config)
