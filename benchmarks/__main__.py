@@ -126,7 +126,7 @@ def main():
         if "growth" in arguments.suites:
             bench.growth()
         if "untuned" in arguments.suites:
-            bench.speed("Cases that were not tuned for", cases.UNTUNED)
+            bench.speed("Other cases", cases.UNTUNED)
 
 
 if __name__ == "__main__":

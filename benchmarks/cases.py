@@ -33,7 +33,7 @@ SPEED = [
     Case("floor: only new message objects", 0, floor="copies"),
 ]
 
-# None of these may be slower than the official saver.
+# The target for each of these is to be no slower than the official saver.
 UNTUNED = [
     Case("2,000 turns, delta at 50", 1, frequency=50, turns=2000, seeded=1970, timed=40),
     Case("2,000 turns, delta at 50, compact", 1, frequency=50, turns=2000, seeded=1970, timed=40, compact=True),
@@ -53,9 +53,12 @@ UNTUNED = [
     Case("two processes, no cache", 1, "alternating", cache=None),
     Case("durability=sync", 1, durability="sync"),
     Case("durability=exit", 1, durability="exit"),
+    Case("first 10 turns, ainvoke", 1, turns=0, timed=10, threads=30, use_async=True),
     Case("first 10 turns, compact", 1, turns=0, timed=10, threads=30, compact=True),
     Case("first 10 turns, compact, ainvoke", 1, turns=0, timed=10, threads=30, compact=True, use_async=True),
     Case("turns 20 to 30, compact", 1, turns=25, timed=10, threads=20, compact=True),
+    Case("turns 50 to 60, compact", 1, turns=55, timed=10, threads=12, compact=True),
+    Case("turns 50 to 60, compact, ainvoke", 1, turns=55, timed=10, threads=12, compact=True, use_async=True),
     Case("new saver, compact", 1, "cold_state", compact=True),
     Case("new saver, full, compact", 1, "cold_state", frequency=None, compact=True),
 ]
