@@ -52,9 +52,8 @@ def test_any_run_of_edits_reads_back_byte_for_byte(length, steps):
     for start, removed, added, as_dict, writer in steps:
         items[start : start + removed] = added
         blob = Blob("msgpack", ormsgpack.packb({str(n): item for n, item in enumerate(items)} if as_dict else items))
-        framed, batch = packer.write(
-            writers[writer], lambda piece: piece, lambda pack, b=blob: frames.frame(tuple(pack(b))), lambda *made: made
-        )
+        framed, batch = packer.packed(writers[writer], lambda p: p, lambda pack, b=blob: frames.frame(tuple(pack(b))))
+        writers[writer].committed(batch)
         value = Packed(*frames.unframe(framed))
         assert batch.needs <= {piece[:2] for piece in pieces}
         pieces += batch.new

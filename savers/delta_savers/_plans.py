@@ -38,6 +38,10 @@ def work(blocking: bool, function: Callable[..., T], /, *args: Any) -> Plan[T]:
     return result
 
 
+def off_loop(function: Callable[..., T], /, *args: Any) -> Awaitable[T]:
+    return asyncio.get_running_loop().run_in_executor(_executor(), function, *args)
+
+
 def listing(saver: Any, keep: Callable[[Any], Any], /, *args: Any, **kwargs: Any) -> Call:
     """What `keep` takes from each item of `saver.list(...)`, or of `saver.alist(...)`."""
 
@@ -68,8 +72,7 @@ async def arun(plan: Plan[T]) -> T:
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
         try:
-            pending = later() if later else asyncio.get_running_loop().run_in_executor(_executor(), function, *args)
-            resume, outcome = plan.send, await pending
+            resume, outcome = plan.send, await (later() if later else off_loop(function, *args))
         except Exception as error:
             resume, outcome = plan.throw, error
 

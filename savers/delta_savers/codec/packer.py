@@ -12,7 +12,6 @@ from delta_savers.codec.pieces import NO_PIECES, Batch, Known, Listing, Packed, 
 from delta_savers.codec.wire import MSGPACK, Blob, Kind
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 _WORTH_SHARING = 1024
 _MANY_MEMBERS = 12
@@ -27,23 +26,16 @@ _PIECE_COST = 128
 _MAX_WASTE = 3
 
 
-def write(
-    known: Known,
-    seal: Callable[[Blob], Blob],
-    encode: Callable[[Callable[[Blob], Packed]], R],
-    commit: Callable[[R, Batch], T],
-) -> T:
-    """Have `encode` pack the values of one write, and `commit` store what it made together with its pieces."""
+def packed(
+    known: Known, seal: Callable[[Blob], Blob], encode: Callable[[Callable[[Blob], Packed]], T]
+) -> tuple[T, Batch]:
+    """Have `encode` pack the values of one write. Store what it made with the batch, then tell `known.committed`."""
     packer = _Packer(known, seal)
     try:
-        encoded, batch = encode(packer.pack), packer.batch()
+        return encode(packer.pack), packer.batch()
     finally:
         if packer.locked:
             known.lock.release()
-    result = commit(encoded, batch)
-    if batch.new:
-        known.committed(batch)
-    return result
 
 
 class _Packer:

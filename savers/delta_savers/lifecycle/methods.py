@@ -58,12 +58,14 @@ class Lifecycle(BaseCheckpointSaver[Any]):
 
     def _apply(self, core: StoreSaver, thread_id: str, work: Callable[[Reader], T], dry_run: bool = False) -> Plan[T]:
         if dry_run:
-            return core.do(core.database.inspect, thread_id, work)
-        return self._changing(thread_id, core.do(core.database.write, thread_id, work))
+            return core.database.do(core.database.inspect, thread_id, work)
+        return self._changing(thread_id, core.database.do(core.database.write, thread_id, work))
 
     def _describe(self, find: Callable[[Tx], Sequence[str]]) -> Plan[builtins.list[ThreadInfo]]:
         core = self._ours("threads")
-        return core.do(core.database.store.snapshot, lambda tx: threads.describe(tx, core.database.codec, find(tx)))
+        return core.database.do(
+            core.database.store.snapshot, lambda tx: threads.describe(tx, core.database.codec, find(tx))
+        )
 
     def _thread_pages(self, after: str | None, limit: int | None) -> Iterator[Plan[builtins.list[ThreadInfo]]]:
         left = sys.maxsize if limit is None else check_number("limit", limit, 0)
@@ -176,7 +178,7 @@ class Lifecycle(BaseCheckpointSaver[Any]):
             reader.tx.copy_thread(source, target)
 
         if isinstance(core := self.base, StoreSaver):
-            yield from self._changing(target, core.do(core.database.write, target, copy, source))
+            yield from self._changing(target, core.database.do(core.database.write, target, copy, source))
         else:
             foreign.require(core, "copy_thread")
             yield from self._changing(target, called(core, "copy_thread", source, target))
@@ -201,7 +203,9 @@ class Lifecycle(BaseCheckpointSaver[Any]):
         def delete(reader: Reader) -> None:
             prune.delete_runs(reader, core.database.store.whole_rows, keys(reader.tx, reader.thread_id))
 
-        for thread_id in sorted({key.thread_id for key in (yield from core.do(core.database.store.read, keys))}):
+        for thread_id in sorted(
+            {key.thread_id for key in (yield from core.database.do(core.database.store.read, keys))}
+        ):
             yield from self._apply(core, thread_id, delete)
 
     delete_for_runs, adelete_for_runs = sync(_delete_for_runs), awaitable(_delete_for_runs)
@@ -243,14 +247,16 @@ class Lifecycle(BaseCheckpointSaver[Any]):
             return (yield from self._apply(core, thread_id, lambda reader: len(rewrite.oldest_first(reader)), True))
         core.database.require_writable()
         if check_flag("compact", compact):
-            yield from core.do(core.database.store.enable_pieces)
+            yield from core.database.do(core.database.store.enable_pieces)
         work = partial(rewrite.repack, whole=core.database.store.whole_rows, compact=compact)
         return (yield from self._apply(core, thread_id, work))
 
     repack, arepack = sync(_repack), awaitable(_repack)
 
     def _all_ids(self, core: StoreSaver) -> Plan[builtins.list[str]]:
-        return core.do(core.database.store.read, lambda tx: tx.thread_ids(None, 2**31 - 1) + tx.stray_thread_ids())
+        return core.database.do(
+            core.database.store.read, lambda tx: tx.thread_ids(None, 2**31 - 1) + tx.stray_thread_ids()
+        )
 
     def _verify(
         self, thread_ids: Sequence[str] | str | None = None, *, track: Track = iter
@@ -275,7 +281,7 @@ class Lifecycle(BaseCheckpointSaver[Any]):
                 (yield from self._apply(core, thread_id, verify.drop_orphans)) if found and not dry_run else found
             )
         if not dry_run:
-            yield from core.do(core.database.store.shrink)
+            yield from core.database.do(core.database.store.shrink)
         return dropped
 
     vacuum, avacuum = sync(_vacuum), awaitable(_vacuum)

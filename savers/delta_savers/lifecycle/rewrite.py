@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 from delta_savers.codec import packer
-from delta_savers.codec.pieces import Batch, Known, Packed, Ref, refs_in
+from delta_savers.codec.pieces import Known, Packed, Ref, refs_in
 from delta_savers.codec.unpacker import refs_of_piece
 from delta_savers.codec.wire import Blob
 from delta_savers.stores import layout
@@ -47,12 +47,13 @@ class Rewriter:
             self._reader.tx.put_writes(key, stored, overwrite=True)
 
     def _encoded(self, encode: Callable[[Pack], T]) -> T:
-        def put_pieces(encoded: T, batch: Batch) -> T:
-            if batch.new:
-                self._reader.tx.put_pieces(self._reader.thread_id, batch.new)
-            return encoded
-
-        return packer.write(self._known, self._reader.codec.seal, encode, put_pieces) if self._known else encode(None)
+        if not self._known:
+            return encode(None)
+        encoded, batch = packer.packed(self._known, self._reader.codec.seal, encode)
+        if batch.new:
+            self._reader.tx.put_pieces(self._reader.thread_id, batch.new)
+            self._known.committed(batch)
+        return encoded
 
 
 def repack(reader: Reader, whole: bool, compact: bool) -> int:

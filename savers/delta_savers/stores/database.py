@@ -4,9 +4,10 @@ import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from delta_cache.process import PerProcess
+from delta_savers._plans import Plan, work
 from delta_savers._upstream import NULL_TASK_ID
 from delta_savers.codec import packer
 from delta_savers.codec.pieces import NO_PIECES, Batch, Known
@@ -56,6 +57,9 @@ class Database:
     def require_writable(self) -> None:
         if self.read_only:
             raise StorageError("This saver was opened with read_only=True, so it cannot write")
+
+    def do(self, function: Callable[..., T], *args: Any) -> Plan[T]:
+        return work(self.store.blocking, function, *args)
 
     def read(self, thread_id: str, work: Callable[[Reader], T]) -> T:
         memo = self.codec.memos.of(thread_id)
@@ -114,7 +118,7 @@ class Database:
 
         return self.read(key.thread_id, fetch)
 
-    def put_writes(self, key: Key, writes: Sequence[Write], run: Run | None) -> None:
+    def put_writes(self, key: Key, writes: Sequence[Write], run: Run | None) -> Plan[None]:
         self.require_writable()
         if not writes:
             return
@@ -128,16 +132,16 @@ class Database:
                 if channels := {write.channel for write in deltas} - step.claimed:
                     rivals = Rivals(sorted(channels), step.tasks())
 
-        def commit(stored: list[Write], batch: Batch) -> int:
-            def carefully(reader: Reader) -> int:
-                admitted = {w.idx for w in conflicts.admit_writes(reader, key, writes, step, rivals.channels)}
-                _put_batch(reader, batch)
-                return reader.tx.put_writes(key, [w for w in stored if w.idx in admitted], not ordinary)
+        def carefully(stored: list[Write], batch: Batch, reader: Reader) -> int:
+            admitted = {w.idx for w in conflicts.admit_writes(reader, key, writes, step, rivals.channels)}
+            _put_batch(reader, batch)
+            return reader.tx.put_writes(key, [w for w in stored if w.idx in admitted], not ordinary)
 
-            count = self.store.try_writes(key, stored, not ordinary, rivals, batch)
-            return self.write(key.thread_id, carefully) if count is None else count
+        def commit(stored: list[Write], batch: Batch) -> Plan[int]:
+            count = yield from self.store.try_writes(key, stored, not ordinary, rivals, batch)
+            return count or (yield from self.do(self.write, key.thread_id, partial(carefully, stored, batch)))
 
-        count = self._packed(key.thread_id, partial(layout.store_writes, writes, self.codec), commit)
+        count = yield from self._packed(key.thread_id, partial(layout.store_writes, writes, self.codec), commit)
         if step:
             step.claimed.update(rivals.channels)
             if count < len(writes):
@@ -145,12 +149,12 @@ class Database:
             elif deltas:
                 self._recent().add(step, deltas)
 
-    def put(self, record: Record, moved: Sequence[str], continues: bool, run: Run | None) -> Saved:
+    def put(self, record: Record, moved: Sequence[str], continues: bool, run: Run | None) -> Plan[Saved]:
         """`moved` is the channels whose version differs from the parent's. Only a run's word is taken for it."""
         self.require_writable()
         deltas = counted(record.metadata)
         if run and not record.parent_id and deltas.keys() & moved:
-            self._adopt_command(record, run)
+            yield from self._adopt_command(record, run)
         key, parent = record.key, record.key.at(record.parent_id or "")
         step = (run.steps.pop(parent, None) or Superstep()) if run else None
         replayed = [channel for channel in deltas if not record.holds(channel)]
@@ -158,22 +162,22 @@ class Database:
         ours = sorted([write for write in self._recent().take(step) if write.channel in channels]) if step else []
         # If the run made every write that it expects, and the store counts no more, they need not be read back.
         plain_sailing = not deltas if step is None else not step.unstored and step.consists_of(ours, channels)
-        known = self._primed(record) if self.compact else None
+        known = (yield from self._primed(record)) if self.compact else None
 
-        def commit(row: Row, batch: Batch) -> list[Write]:
-            def carefully(reader: Reader) -> list[Write]:
-                taken, missing = conflicts.admit_checkpoint(reader, record, step, continues)
-                _put_batch(reader, batch)
-                if missing:
-                    reader.tx.put_writes(parent, layout.store_writes(missing, self.codec, None), False)
-                reader.tx.put_row(row)
-                return taken
+        def carefully(row: Row, batch: Batch, reader: Reader) -> list[Write]:
+            taken, missing = conflicts.admit_checkpoint(reader, record, step, continues)
+            _put_batch(reader, batch)
+            if missing:
+                reader.tx.put_writes(parent, layout.store_writes(missing, self.codec, None), False)
+            reader.tx.put_row(row)
+            return taken
 
-            if plain_sailing and self.store.try_row(row, channels, len(ours), batch):
-                return ours
-            return self.write(key.thread_id, carefully)
+        def commit(row: Row, batch: Batch) -> Plan[list[Write]]:
+            done = plain_sailing and (yield from self.store.try_row(row, channels, len(ours), batch))
+            return ours if done else (yield from self.do(self.write, key.thread_id, partial(carefully, row, batch)))
 
-        taken = self._packed(key.thread_id, partial(layout.to_row, record, self.codec, self.store.whole_rows), commit)
+        encode = partial(layout.to_row, record, self.codec, self.store.whole_rows)
+        taken = yield from self._packed(key.thread_id, encode, commit)
         if known:
             known.tips[key.ns] = key.id
         steps = {ch: Step(key.id, None, record.values[ch], stored=True) for ch in record.snapshots()}
@@ -183,7 +187,7 @@ class Database:
                 steps[channel] = Step(key.id, record.parent_id if channel in record.versions else None, None, writes)
         return key, steps
 
-    def _adopt_command(self, first: Record, run: Run) -> None:
+    def _adopt_command(self, first: Record, run: Run) -> Plan[None]:
         """Give a thread's first checkpoint a stub for a parent, if it is made of writes that would have no home."""
         if (unsaved := run.command_before(first.key)) is None:
             return
@@ -194,10 +198,10 @@ class Database:
             reader.tx.put_writes(stub.key, reader.tx.writes(unsaved), False)
             reader.tx.delete_tasks(unsaved, [NULL_TASK_ID])
 
-        self.write(unsaved.thread_id, move_writes)
+        yield from self.do(self.write, unsaved.thread_id, move_writes)
         first.parent_id, run.steps[stub.key] = stub.key.id, run.steps.pop(unsaved)
 
-    def _primed(self, record: Record) -> Known | None:
+    def _primed(self, record: Record) -> Plan[Known | None]:
         """What this worker knows of the thread's pieces, if that covers the parent's state.
 
         A worker that has not read that state from the store reads it before it stores a large value.
@@ -208,25 +212,31 @@ class Database:
         if all(isinstance(value, Blob) and len(value.data) < _WORTH_A_READ for value in record.values.values()):
             return None
         with suppress(BrokenHistoryError):
-            parent = self.get(key.at(record.parent_id))
+            parent = yield from self.do(self.get, key.at(record.parent_id))
             if parent and (replayed := [ch for ch in counted(parent.metadata) if not parent.holds(ch)]):
-                self.traces(parent.key, replayed)
+                yield from self.do(self.traces, parent.key, replayed)
         return known
 
-    def _packed(self, thread_id: str, encode: Callable[[Pack], R], commit: Callable[[R, Batch], T]) -> T:
+    def _packed(self, thread_id: str, encode: Callable[[Pack], R], commit: Callable[[R, Batch], Plan[T]]) -> Plan[T]:
         """Encode something in the saver's format, and commit it together with its pieces."""
-        if not self.compact:
-            return commit(encode(None), NO_PIECES)
+        return self._with_pieces(thread_id, encode, commit) if self.compact else commit(encode(None), NO_PIECES)
+
+    def _with_pieces(
+        self, thread_id: str, encode: Callable[[Pack], R], commit: Callable[[R, Batch], Plan[T]]
+    ) -> Plan[T]:
         memos = self.codec.memos
         memo = memos.of(thread_id)
         try:
-            result = packer.write(memo.pieces, self.codec.seal, encode, commit)
+            encoded, batch = packer.packed(memo.pieces, self.codec.seal, encode)
+            result = yield from commit(encoded, batch)
         except BaseException as error:
             memos.forget(thread_id)
             if not isinstance(error, _PiecesGone):
                 raise
-            return packer.write(Known(), self.codec.seal, encode, commit)
-        memos.weigh(memo, "pieces", memo.pieces.size)
+            return (yield from commit(*packer.packed(Known(), self.codec.seal, encode)))
+        if batch.new:
+            memo.pieces.committed(batch)
+            memos.weigh(memo, "pieces", memo.pieces.size)
         return result
 
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import psycopg
@@ -13,11 +14,13 @@ from psycopg.errors import AdminShutdown, CannotConnectNow, CrashShutdown, Deadl
 from psycopg.pq import TransactionStatus
 from psycopg_pool import PoolClosed
 
+from delta_savers._plans import Plan, off_loop
 from delta_savers.codec.pieces import Batch
 from delta_savers.errors import StorageError
 from delta_savers.stores import postgres_guarded as guarded
 from delta_savers.stores import postgres_pipeline, postgres_tx
 from delta_savers.stores.postgres_connections import Connections
+from delta_savers.stores.postgres_pipeline import Statement
 from delta_savers.stores.postgres_tx import PostgresTx
 from delta_savers.stores.postgres_urls import scrubbed
 from delta_savers.stores.rows import Key, Rivals, Row, Store, Tx, Write
@@ -127,32 +130,39 @@ class PostgresStore(Store):
 
         return self._run(locked)
 
-    def _guarded(self, at: Key, statement: str, *parameters: Any) -> int | None:
+    def _guarded(self, at: Key, statement: str, *parameters: Any) -> Plan[int]:
         """One round trip and one transaction, but two statements: the second must see what the first waited for."""
         locks = _lock_id(self.identity, at.thread_id), _lock_id(self.identity, *at)
         statements = [
             (postgres_tx.filled(text, self._schema, self._has_task_path), values)
             for text, values in ((self._lock, locks), (statement, parameters))
         ]
+        return int((yield self._send, (statements,), partial(self._asend, statements)) or 0)
 
-        def send(tx: PostgresTx) -> bytes | None:
-            if tx.connection.pgconn.pipeline_status:  # the caller's own pipeline is open on it
-                return None
-            return postgres_pipeline.run(tx.connection, statements, self._connections.prepare)
+    def _send(self, statements: Sequence[Statement]) -> bytes | None:
+        return self._run(lambda tx: postgres_pipeline.run(tx.connection, statements, self._connections.prepare))
 
-        return None if (count := self._run(send)) is None else int(count)
+    async def _asend(self, statements: Sequence[Statement]) -> bytes | None:
+        """A hop to the executor and back takes longer than a small write, so the event loop waits for that itself."""
+        if postgres_pipeline.suits_a_loop(statements):
+            with self._errors(), self._connections.spare() as connection:
+                try:
+                    if connection:
+                        return await postgres_pipeline.arun(connection, statements, self._connections.prepare)
+                except psycopg.OperationalError as error:
+                    if not _passing(error):
+                        raise
+        return await off_loop(self._send, statements)
 
-    def try_writes(
-        self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch
-    ) -> int | None:
+    def try_writes(self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch) -> Plan[int]:
         if not self._can_guard or len(writes) + len(batch.new) > guarded.MAX_ROWS:
             return super().try_writes(key, writes, overwrite, rivals, batch)
         return self._guarded(key, *guarded.writes(key, writes, overwrite, rivals, batch))
 
-    def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> bool:
+    def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> Plan[int]:
         if not self._can_guard or len(row.blobs) + len(batch.new) > guarded.MAX_ROWS:
             return super().try_row(row, channels, expected, batch)
-        return bool(self._guarded(row.key.at(row.parent_id or ""), *guarded.row(row, channels, expected, batch)))
+        return self._guarded(row.key.at(row.parent_id or ""), *guarded.row(row, channels, expected, batch))
 
     def close(self) -> None:
         self._connections.close()

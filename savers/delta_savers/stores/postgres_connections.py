@@ -4,18 +4,20 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from psycopg import Connection, OperationalError
 from psycopg.pq import TransactionStatus
-from psycopg_pool import ConnectionPool
+from psycopg_pool import ConnectionPool, PoolTimeout
 
 from delta_cache.process import PerProcess
 from delta_savers.errors import SettingError
 from delta_savers.stores import postgres_urls
 
 POOL_WAIT_SECONDS = 30.0
+# With a timeout of zero, the pool gives up before it looks.
+_NO_WAIT_SECONDS = 0.0002
 
 
 class Connections:
@@ -64,6 +66,25 @@ class Connections:
                 yield connection
         finally:
             pool.putconn(connection)
+
+    @contextmanager
+    def spare(self) -> Iterator[Connection[Any] | None]:
+        """A connection that an event loop may hold, if our own pool has one ready.
+
+        The last is never spare: a sync call on the loop's thread would wait for it while holding up its return.
+        """
+        connection = None
+        if not self._given:
+            pool = self._pool()
+            with self._lock(), suppress(PoolTimeout):
+                stats = pool.get_stats()
+                if stats["pool_available"] and stats["pool_size"] - stats["pool_available"] < self._pool_size - 1:
+                    connection = pool.getconn(_NO_WAIT_SECONDS)
+        try:
+            yield connection
+        finally:
+            if connection:
+                pool.putconn(connection)
 
     def close(self) -> None:
         if pool := self._pool.take():

@@ -5,12 +5,14 @@ psycopg's own `pipeline()` and its cursors take several times longer over a smal
 
 import itertools
 import re
+import sys
 from collections.abc import Sequence
+from contextlib import closing
 from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from psycopg import Connection, errors, generators
+from psycopg import Connection, errors, generators, waiting
 from psycopg.abc import PQGen
 from psycopg.pq import ConnStatus, ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGconn, PGresult
@@ -22,7 +24,9 @@ Statement = tuple[str, Sequence[Parameter]]
 """SQL as psycopg takes it, and its parameters. The SQL must give each parameter's type, or let it be inferred."""
 
 _MAX_PREPARED = 100
+_SOCKET_BYTES = 8192
 _TEXT = (str, int)
+_SIZED = (str, bytes)
 
 _prepared: WeakKeyDictionary[Connection[Any], dict[bytes, bytes]] = WeakKeyDictionary()
 
@@ -34,23 +38,42 @@ def _numbered(query: str, encoding: str) -> bytes:
 
 
 def run(connection: Connection[Any], statements: Sequence[Statement], prepare: bool) -> bytes | None:
-    """The first value that the last statement gives, as text."""
-    with connection.lock:
-        # A lost statement would abort a transaction that the caller has open.
-        idle = connection.pgconn.transaction_status == TransactionStatus.IDLE
-        if not (prepare and idle and connection.prepare_threshold is not None):
-            return _run(connection, statements, {}, 0)
-        prepared = _prepared.setdefault(connection, {})
-        try:
-            return _run(connection, statements, prepared, _MAX_PREPARED)
-        except errors.InvalidSqlStatementName:  # psycopg drops all prepared statements after a rollback
-            prepared.clear()
-            return _run(connection, statements, prepared, _MAX_PREPARED)
+    """The first value that the last statement gives, as text. Nothing is run inside a caller's own pipeline."""
+    if connection.pgconn.pipeline_status:
+        return None
+    with connection.lock, closing(_exchange(connection, statements, prepare)) as exchange:
+        return connection.wait(exchange)
 
 
-def _run(
+def suits_a_loop(statements: Sequence[Statement]) -> bool:
+    """Whether the socket takes them at once. Half sent, they would hold locks for as long as the loop was busy."""
+    size = sum([len(p) for _, parameters in statements for p in parameters if isinstance(p, _SIZED)])
+    # The default loop on Windows cannot watch a socket.
+    return size <= _SOCKET_BYTES and sys.platform != "win32"
+
+
+async def arun(connection: Connection[Any], statements: Sequence[Statement], prepare: bool) -> bytes | None:
+    """As `run`, on a connection that nothing else is using."""
+    with closing(_exchange(connection, statements, prepare)) as exchange:
+        return await waiting.wait_async(exchange, connection.pgconn.socket, interval=1.0)
+
+
+def _exchange(connection: Connection[Any], statements: Sequence[Statement], prepare: bool) -> PQGen[bytes | None]:
+    # A lost statement would abort a transaction that the caller has open.
+    idle = connection.pgconn.transaction_status == TransactionStatus.IDLE
+    if not (prepare and idle and connection.prepare_threshold is not None):
+        return (yield from _round_trip(connection, statements, {}, 0))
+    prepared = _prepared.setdefault(connection, {})
+    try:
+        return (yield from _round_trip(connection, statements, prepared, _MAX_PREPARED))
+    except errors.InvalidSqlStatementName:  # psycopg drops all prepared statements after a rollback
+        prepared.clear()
+        return (yield from _round_trip(connection, statements, prepared, _MAX_PREPARED))
+
+
+def _round_trip(
     connection: Connection[Any], statements: Sequence[Statement], prepared: dict[bytes, bytes], room: int
-) -> bytes | None:
+) -> PQGen[bytes | None]:
     pgconn, encoding = connection.pgconn, connection.info.encoding
     encoded = [(_numbered(query, encoding), *_parameters(given, encoding)) for query, given in statements]
     preparing: dict[int, tuple[bytes, bytes]] = {}
@@ -65,7 +88,7 @@ def _run(
             else:
                 pgconn.send_query_params(text, values, None, formats)
         pgconn.pipeline_sync()
-        results = connection.wait(_results(pgconn))
+        results = yield from _results(pgconn)
     finally:
         try:
             pgconn.exit_pipeline_mode()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 
+from delta_savers._plans import Plan, work
 from delta_savers.codec.pieces import Batch, Piece, Ref, Span
 from delta_savers.codec.wire import Blob
 
@@ -178,25 +179,23 @@ class Tx(ABC):
             self.put_pieces(thread_id, batch.new)
         return True
 
-    def try_writes(
-        self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch
-    ) -> int | None:
-        """`put_writes`, if nothing needs a closer look; else None, with nothing written."""
+    def try_writes(self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch) -> int:
+        """`put_writes`, if nothing needs a closer look; else 0."""
         if self.delta_children(key, [write.channel for write in writes]):
-            return None
+            return 0
         if rivals.channels and any(w.task_id not in rivals.ours for w in self.writes(key, rivals.channels)):
-            return None
-        return self.put_writes(key, writes, overwrite) if self.put_batch(key.thread_id, batch) else None
+            return 0
+        return self.put_writes(key, writes, overwrite) if self.put_batch(key.thread_id, batch) else 0
 
-    def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> bool:
-        """`put_row`, if the parent exists and has `expected` writes to `channels`."""
+    def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> int:
+        """`put_row` and 1, if the parent exists and has `expected` writes to `channels`; else 0."""
         parent = row.key.at(row.parent_id or "")
         if row.parent_id and not self.exists(parent):
-            return False
+            return 0
         if (channels and len(self.writes(parent, channels)) != expected) or not self.put_batch(parent.thread_id, batch):
-            return False
+            return 0
         self.put_row(row)
-        return True
+        return 1
 
 
 class Store(ABC):
@@ -220,13 +219,11 @@ class Store(ABC):
     def write(self, thread_ids: Sequence[str], work: Callable[[Tx], T]) -> T:
         """Run `work`, perhaps more than once, as one transaction that no writer to these threads overlaps."""
 
-    def try_writes(
-        self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch
-    ) -> int | None:
-        return self._quickly(key, lambda tx: tx.try_writes(key, writes, overwrite, rivals, batch))
+    def try_writes(self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch) -> Plan[int]:
+        return work(self.blocking, self._quickly, key, lambda tx: tx.try_writes(key, writes, overwrite, rivals, batch))
 
-    def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> bool:
-        return self._quickly(row.key, lambda tx: tx.try_row(row, channels, expected, batch))
+    def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> Plan[int]:
+        return work(self.blocking, self._quickly, row.key, lambda tx: tx.try_row(row, channels, expected, batch))
 
     def _quickly(self, key: Key, work: Callable[[Tx], T]) -> T:
         return self.write([key.thread_id], work)

@@ -1,7 +1,7 @@
 """A store as a LangGraph saver: objects and configs at the edge, bytes within."""
 
 import builtins
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from langchain_core.runnables import RunnableConfig
@@ -16,7 +16,7 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from delta_savers._plans import Plan, arun, awaitable, run, sync, work
+from delta_savers._plans import Plan, arun, awaitable, run, sync
 from delta_savers.codec.values import Codec
 from delta_savers.codec.wire import Blob
 from delta_savers.errors import InputError
@@ -36,6 +36,7 @@ T = TypeVar("T")
 
 # Keys are cheap to hold and, across threads, cost a scan of the table to find.
 _KEY_PAGE = 20_000
+_LOOP_BYTES = 2**16
 
 
 class StoreSaver(BaseCheckpointSaver[str]):
@@ -53,8 +54,9 @@ class StoreSaver(BaseCheckpointSaver[str]):
     def get_next_version(self, current: str | None, channel: None) -> str:
         return layout.new_version(1 if current is None else int(str(current).partition(".")[0]) + 1)
 
-    def do(self, function: Callable[..., T], *args: Any) -> Plan[T]:
-        return work(self.database.store.blocking, function, *args)
+    def _writing(self, plan: Plan[T], size: int) -> Plan[T]:
+        """Compressing or encrypting much would stall an event loop, so such a plan runs whole on the executor."""
+        return plan if size <= _LOOP_BYTES else self.database.do(run, plan)
 
     def _tuple(self, record: Record) -> CheckpointTuple:
         codec, key = self.database.codec, record.key
@@ -74,7 +76,7 @@ class StoreSaver(BaseCheckpointSaver[str]):
         run = self.database.runs.start(config)
         if run:
             addresses.check_run(config)
-        record = yield from self.do(self.database.get, key)
+        record = yield from self.database.do(self.database.get, key)
         if record is None:
             return None
         found = self._tuple(record)
@@ -95,10 +97,10 @@ class StoreSaver(BaseCheckpointSaver[str]):
             nonlocal after, limit, more
             if not keys:
                 size = min(limit or _KEY_PAGE, _KEY_PAGE if after or query.ns is None else 8 * PAGE)
-                keys.extend((yield from self.do(self.database.keys, query, after, size)))
+                keys.extend((yield from self.database.do(self.database.keys, query, after, size)))
                 more, after = len(keys) == size, keys[-1] if keys else None
             wanted, keys[:PAGE] = keys[:PAGE], []
-            records = (yield from self.do(self.database.page, wanted)) if wanted else []
+            records = (yield from self.database.do(self.database.page, wanted)) if wanted else []
             limit = None if limit is None else limit - len(records)
             return records
 
@@ -129,7 +131,7 @@ class StoreSaver(BaseCheckpointSaver[str]):
                 yield self._tuple(record)
 
     def traces(self, key: Key, channels: Sequence[str]) -> Plan[dict[str, Trace]]:
-        return self.do(self.database.traces, key, builtins.list(channels))
+        return self.database.do(self.database.traces, key, builtins.list(channels))
 
     def _history(self, *, config: RunnableConfig, channels: Sequence[str]) -> Plan[Mapping[str, DeltaChannelHistory]]:
         key = addresses.to_read(config)
@@ -149,7 +151,7 @@ class StoreSaver(BaseCheckpointSaver[str]):
         database, parent = self.database, addresses.to_write(config)
         key = parent.at(checked_text("checkpoint_id", checkpoint["id"], MAX_SHORT_ID_BYTES))
         run = database.runs.find(config)
-        versions = checkpoint["channel_versions"]
+        versions, size = checkpoint["channel_versions"], 0
         record = Record(
             key, parent.id or None, addresses.metadata(config, metadata), {**checkpoint, "channel_values": {}}
         )
@@ -159,15 +161,14 @@ class StoreSaver(BaseCheckpointSaver[str]):
                 if _is_scalar(value) or database.store.whole_rows:
                     record.inline[channel] = value
             elif not run or database.store.whole_rows or channel in new_versions or _is_scalar(value):
-                record.values[channel] = database.codec.dump(
-                    value, f"channel {channel!r}", (key.thread_id, key.ns, channel)
-                )
+                blob = database.codec.dump(value, f"channel {channel!r}", (key.thread_id, key.ns, channel))
+                record.values[channel], size = blob, size + len(blob.data)
             else:
                 record.carried.add(channel)
         if run:
             run.saw(delta_channels(metadata, checkpoint["channel_values"]))
         continues = is_graph_run(config) and not versions.keys() <= new_versions.keys()
-        return work(database.store.blocking, database.put, record, builtins.list(new_versions), continues, run)
+        return self._writing(database.put(record, builtins.list(new_versions), continues, run), size)
 
     def _inline(self, value: Any) -> bool:
         database = self.database
@@ -193,13 +194,12 @@ class StoreSaver(BaseCheckpointSaver[str]):
         if not key.id:
             raise InputError("checkpoint_id is missing")
         task = checked_text("task_path", task_path), checked_text("task_id", task_id, MAX_SHORT_ID_BYTES)
-        database, encoded = self.database, {}
+        database, encoded, size = self.database, {}, 0
         for place, (channel, value) in enumerate(writes):
             idx, name = WRITES_IDX_MAP.get(channel, place), checked_channel(channel)
             blob = database.codec.dump(value, f"a write to channel {channel!r}", (key.thread_id, key.ns, channel))
-            encoded[idx] = Write(*task, idx, name, blob)
-        run = database.runs.find(config)
-        return work(database.store.blocking, database.put_writes, key, [*encoded.values()], run)
+            encoded[idx], size = Write(*task, idx, name, blob), size + len(blob.data)
+        return self._writing(database.put_writes(key, [*encoded.values()], database.runs.find(config)), size)
 
     put_writes, aput_writes = sync(_put_writes), awaitable(_put_writes)
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 from langgraph.checkpoint.sqlite import SqliteSaver as OfficialSaver
 
+from delta_savers._plans import Plan, work
 from delta_savers.codec.pieces import NO_PIECES, Batch
 from delta_savers.errors import SettingError, StorageError
 from delta_savers.stores import sqlite_commits as commits
@@ -104,16 +105,14 @@ class SqliteStore(Store):
         with self._errors():
             return cast(T, commits.alone(self._connections, self._on_connection(work)))
 
-    def try_writes(
-        self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch
-    ) -> int | None:
+    def try_writes(self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch) -> Plan[int]:
         if batch == NO_PIECES and (statement := guarded.writes(key, writes, overwrite, rivals)):
-            return self._queued(statement) or None
+            return work(True, self._queued, statement)
         return super().try_writes(key, writes, overwrite, rivals, batch)
 
-    def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> bool:
+    def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> Plan[int]:
         if batch == NO_PIECES and (statement := guarded.row(row, channels, expected)):
-            return bool(self._queued(statement))
+            return work(True, self._queued, statement)
         return super().try_row(row, channels, expected, batch)
 
     def _quickly(self, key: Key, work: Callable[[Tx], T]) -> T:
