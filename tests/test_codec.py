@@ -9,11 +9,12 @@ import uuid
 import msgpack
 import ormsgpack
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from langchain_core import messages as m
+from langgraph.checkpoint.serde.event_hooks import register_serde_event_listener
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
 from delta_savers._upstream import DeltaSnapshot
 from delta_savers.codec import messages
@@ -35,6 +36,16 @@ class Colour(enum.StrEnum):
 
 class Model(BaseModel):
     n: int
+
+
+class Checked(Model):
+    when: object = None
+
+    @field_validator("n")
+    @classmethod
+    def doubled(cls, n):
+        assert n >= 0
+        return 2 * n
 
 
 @dataclasses.dataclass
@@ -166,6 +177,37 @@ def test_older_stored_shapes(message, dropped, reverse):
     if "id" in fields:  # without one, each load makes up another
         payload = OFFICIAL.dumps_typed([type(message).__module__, type(message).__name__, fields, "x"])[1]
         assert_loads_the_same(Codec(OFFICIAL), ("msgpack", ormsgpack.packb([ormsgpack.Ext(5, payload)] * BLOCK)))
+
+
+models = st.one_of(
+    st.builds(Model, n=st.integers(0, 9)),
+    st.builds(Checked.model_construct, n=st.integers(-2, 9) | text, when=values),
+    any_message,
+)
+
+
+@settings(max_examples=200 * EFFORT)
+@given(st.lists(models, min_size=1, max_size=5), st.sampled_from([True, None, [Model], [Checked, Colour]]))
+def test_a_long_list_of_other_models_under_any_allowlist(items, allowed):
+    serde = JsonPlusSerializer(allowed_msgpack_modules=allowed)
+    try:
+        blob = serde.dumps_typed(items * BLOCK)
+    except TypeError:
+        reject()
+    expected, codec = exactly(serde.loads_typed(blob)), Codec(serde)
+    for _ in range(READS_FOR_A_TEMPLATE + 1):
+        assert exactly(codec.load(Blob(*blob), SLOT)) == expected
+
+
+def test_each_read_shows_the_official_decoder_each_class():
+    codec, blob, events = Codec(OFFICIAL), Blob(*OFFICIAL.dumps_typed([Model(n=1), Checked(n=1)] * BLOCK)), []
+    unregister = register_serde_event_listener(events.append)
+    try:
+        for _ in range(2):
+            codec.load(blob, SLOT)
+    finally:
+        unregister()
+    assert [event["name"] for event in events] == ["Model", "Checked"] * 2
 
 
 @pytest.mark.parametrize(

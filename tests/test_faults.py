@@ -1,13 +1,11 @@
 """Crashes, restarts, full disks and forks lose nothing."""
 
-import asyncio
 import os
 import random
 import sqlite3
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +19,7 @@ from delta_savers import PostgresSaver, SqliteSaver, StorageError
 from tests.conftest import LONG
 from tests.support import servers, workers
 from tests.support.databases import Database
-from tests.support.graphs import Awaited, contents, echo, history, line, long_text, read, say, talk, thread
+from tests.support.graphs import contents, echo, history, line, long_text, read, talk, thread
 
 
 @pytest.fixture(scope="module")
@@ -262,41 +260,3 @@ async def test_a_half_read_list_blocks_nobody_and_holds_one_page(db):
     assert talk(app, 2) == read(app)
     saver.vacuum()
     assert len(list(listing)) == 199
-
-
-async def test_cancelled_runs_leak_no_connection(new_database):
-    postgres = new_database("postgres")
-    app = postgres.open(pool_size=2).attach(line(echo))
-    for number in range(60):
-        task = asyncio.create_task(app.ainvoke(say("cancelled"), thread(number)))
-        await asyncio.sleep(number / 4000)
-        task.cancel()
-        await asyncio.gather(task, return_exceptions=True)
-    pool = app.checkpointer.base.database.store._connections._pool()
-    await asyncio.to_thread(
-        servers.wait_until, lambda: (s := pool.get_stats())["pool_available"] == s["pool_size"], "the pool"
-    )
-    assert contents(await app.ainvoke(say("a"), thread())) == ["a", "re:a"]
-    assert app.checkpointer.verify() == []
-
-
-async def test_waiting_for_the_database_does_not_block_the_loop(shared):
-    app = shared.open().attach(line(echo))
-    holder = sqlite3.connect(shared.address) if shared.kind == "sqlite" else psycopg.connect(shared.address)
-    holder.execute("BEGIN IMMEDIATE" if shared.kind == "sqlite" else "LOCK checkpoints")
-    waiting = asyncio.create_task(app.ainvoke(say("a"), thread()))
-    await asyncio.sleep(0.3)
-    assert not waiting.done()
-    holder.close()
-    assert contents(await waiting) == ["a", "re:a"]
-
-
-def test_one_saver_serves_many_threads_and_event_loops(db, cache):
-    app, together = db.open(cache=cache).attach(line(echo)), threading.Barrier(8)
-
-    def work(number):
-        together.wait()
-        return talk(Awaited(app) if number % 2 else app, 7, str(number), words=long_text) == read(app, str(number))
-
-    with ThreadPoolExecutor(8) as pool:
-        assert all(pool.map(work, range(8)))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from delta_savers.errors import InputError
@@ -15,9 +16,13 @@ MAX_METADATA_BYTES = 16 * 2**20
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
+def is_plain(text: str, limit: int | None) -> bool:
+    return text.isascii() and "\0" not in text and (limit is None or len(text) <= limit)
+
+
 def checked_text(name: str, value: object, limit: int | None = None) -> str:
     """`value` as the text that a database will keep unchanged."""
-    if type(value) is str and value.isascii() and "\0" not in value and len(value) <= (limit or len(value)):
+    if type(value) is str and is_plain(value, limit):
         return value
     if value is None:
         raise InputError(f"{name} is missing")
@@ -33,6 +38,7 @@ def checked_text(name: str, value: object, limit: int | None = None) -> str:
     return text
 
 
+@lru_cache(1024, typed=True)
 def checked_channel(channel: object) -> str:
     """`str` would turn a member of a string enum into its name, where the checkpoint's JSON holds its value."""
     return checked_text("a channel's name", str.__str__(channel) if isinstance(channel, str) else channel)

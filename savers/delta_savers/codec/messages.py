@@ -20,7 +20,7 @@ from ormsgpack import packb, unpackb
 from pydantic import BaseModel
 
 from delta_savers._upstream import MSGPACK_OPTIONS
-from delta_savers.codec import wire
+from delta_savers.codec import models, wire
 
 Fields = dict[str, Any]
 
@@ -121,7 +121,7 @@ SHAPES = {
     if tuple(shape.cls.model_fields) == shape.keys and not shape.cls.__private_attributes__
 }
 _BY_NAME = {(cls.__module__, cls.__name__): shape for cls, shape in SHAPES.items()}
-_PREFIXES = tuple(packb((*name, None, None))[:-2] for name in _BY_NAME)
+PREFIXES = tuple(map(models.prefix, SHAPES))
 _FIELDS_SET = {cls: set(shape.keys) for cls, shape in SHAPES.items()}
 _NUMBERS = {cls: number for number, cls in enumerate(SHAPES)}
 _get_fields, _get_extra = attrgetter("__dict__"), attrgetter("__pydantic_extra__")
@@ -151,8 +151,6 @@ def may_be(data: bytes, start: int = 0) -> bool:
 
 def parse(payload: bytes) -> tuple[type[BaseMessage], Fields] | None:
     """The class and fields of the regular message in a pydantic extension's payload, else None."""
-    if not payload.startswith(_PREFIXES):
-        return None
     try:
         # Without OPT_NON_STR_KEYS this reuses key strings, and leaves a message with other keys to the official code.
         module, name, fields, _ = unpackb(payload)

@@ -83,10 +83,14 @@ class _Packer:
             return [self._text(data)]
         if len(members) >= _MANY_MEMBERS * (2 if kind is Kind.MAP else 1):
             return [data[:start], *self._list(members, depth)]
-        parts = [data[:start]]
+        parts: Parts = []
+        done = 0
         for member in members:
-            parts += [member] if len(member) < _WORTH_SHARING else self._parts(member, depth + 1)
-        return parts
+            start += len(member)
+            if len(member) >= _WORTH_SHARING:
+                parts += [data[done : start - len(member)], *self._parts(member, depth + 1)]
+                done = start
+        return [*parts, data[done:]]
 
     def _likely_prefix(self, data: bytes, start: int) -> list[bytes]:
         for known in reversed(self._known.lists.values()):
@@ -187,6 +191,6 @@ def _merged(parts: Parts) -> Parts:
     for part in parts:
         if merged and type(part) is bytes and type(merged[-1]) is bytes:
             merged[-1] += part
-        else:
+        elif part:
             merged.append(part)
     return merged

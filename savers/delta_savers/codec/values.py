@@ -14,6 +14,7 @@ from delta_savers._upstream import MSGPACK_OPTIONS, DeltaSnapshot
 from delta_savers.codec import lists, messages, wire
 from delta_savers.codec.lists import Slot
 from delta_savers.codec.memo import Memos
+from delta_savers.codec.models import Models
 from delta_savers.codec.wire import MSGPACK, Blob
 from delta_savers.errors import InputError, StorageError
 from delta_savers.limits import MAX_VALUE_BYTES
@@ -28,10 +29,13 @@ def _default(value: Any) -> Any:
 _pack = partial(ormsgpack.packb, default=_default, option=MSGPACK_OPTIONS)
 
 
-def _decoder(official: Callable[[int, bytes], Any]) -> Callable[[bytes], Any]:
+def _decoder(official: Callable[[int, bytes], Any], models: Models | None = None) -> Callable[[bytes], Any]:
     def extension(code: int, payload: bytes) -> Any:
-        if code == EXT_PYDANTIC_V2 and (message := messages.decode(payload)) is not None:
-            return message
+        if code == EXT_PYDANTIC_V2:
+            if payload.startswith(messages.PREFIXES) and (message := messages.decode(payload)) is not None:
+                return message
+            if models:
+                return models.decode(payload, decode)
         return DeltaSnapshot(decode(payload)) if code == EXT_DELTA_SNAPSHOT else official(code, payload)
 
     decode = partial(ormsgpack.unpackb, ext_hook=extension, option=ormsgpack.OPT_NON_STR_KEYS)
@@ -49,9 +53,9 @@ class Codec:
         self.memos = memos or Memos()
         self.cipher = serde.cipher if type(serde) is EncryptedSerializer else None
         self.plain = serde.serde if type(serde) is EncryptedSerializer else serde
-        official = _upstream.ext_hook(self.plain) if type(self.plain) is JsonPlusSerializer else None
-        self._decode = _decoder(official) if official else None
-        self.opaque = official is None
+        self._official = _upstream.ext_hook(self.plain) if type(self.plain) is JsonPlusSerializer else None
+        self._decode = _decoder(self._official) if self._official else None
+        self.opaque = self._official is None
 
     def dump(self, value: Any, name: str, slot: Slot | None = None) -> Blob:
         """`value` as plain bytes. `name` says what it is, should it be refused."""
@@ -70,10 +74,10 @@ class Codec:
         """A new object, which shares nothing mutable with any other."""
         if self._decode is None or blob.type != MSGPACK:
             return self.plain.loads_typed(blob)
-        if slot is not None:
+        if slot is not None and self._official:
             start = wire.header(blob.data)[1] if wire.is_snapshot(blob.data) else 0
             if lists.holds_long(blob.data, start):
-                items = lists.load(blob.data, start, slot, self.memos, self._decode)
+                items = lists.load(blob.data, start, slot, self.memos, _decoder(self._official, Models(self._official)))
                 return DeltaSnapshot(items) if start else items
         return self._decode(blob.data)
 

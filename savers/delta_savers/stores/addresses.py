@@ -7,20 +7,20 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import EXCLUDED_METADATA_KEYS, CheckpointMetadata
 
-from delta_savers.limits import MAX_ID_BYTES, MAX_NAMESPACE_BYTES, checked_json, checked_text
+from delta_savers.limits import MAX_ID_BYTES, MAX_NAMESPACE_BYTES, checked_json, checked_text, is_plain
 from delta_savers.stores.rows import Key, Query
 
 MAX_SHORT_ID_BYTES = 256
 SCALARS = (str, int, float)
+_LIMITS = MAX_ID_BYTES, MAX_NAMESPACE_BYTES, MAX_SHORT_ID_BYTES
 
 
 def _key(config: RunnableConfig, limits: tuple[int | None, ...]) -> Key:
     get = (config.get("configurable") or {}).get
-    return Key(
-        checked_text("thread_id", get("thread_id"), limits[0]),
-        checked_text("checkpoint_ns", ns, limits[1]) if (ns := get("checkpoint_ns")) else "",
-        checked_text("checkpoint_id", id_, limits[2]) if (id_ := get("checkpoint_id")) else "",
-    )
+    thread_id, ns, id_ = get("thread_id"), get("checkpoint_ns") or "", get("checkpoint_id") or ""
+    if type(thread_id) is type(ns) is type(id_) is str and is_plain(thread_id + ns + id_, MAX_SHORT_ID_BYTES):
+        return Key(thread_id, ns, id_)
+    return Key(*map(checked_text, ("thread_id", "checkpoint_ns", "checkpoint_id"), (thread_id, ns, id_), limits))
 
 
 def to_read(config: RunnableConfig) -> Key:
@@ -29,7 +29,7 @@ def to_read(config: RunnableConfig) -> Key:
 
 
 def to_write(config: RunnableConfig) -> Key:
-    return _key(config, (MAX_ID_BYTES, MAX_NAMESPACE_BYTES, MAX_SHORT_ID_BYTES))
+    return _key(config, _LIMITS)
 
 
 def to_list(config: RunnableConfig | None, filter: Mapping[str, Any] | None, before: RunnableConfig | None) -> Query:
@@ -50,7 +50,7 @@ def metadata(config: RunnableConfig, given: CheckpointMetadata) -> dict[str, Any
     merged: dict[str, Any] = dict(given)
     for source in filter(None, (config.get("metadata"), config.get("configurable"))):
         for key, value in source.items():
-            if isinstance(value, SCALARS) and key not in EXCLUDED_METADATA_KEYS and key[:2] != "__":
+            if key not in EXCLUDED_METADATA_KEYS and isinstance(value, SCALARS) and key[:2] != "__":
                 merged.setdefault(key, value)
     return merged
 

@@ -1,5 +1,8 @@
 """The saver core: what each saver call does to a store, once for all three and for sync and async."""
 
+# The annotations of an inner function are otherwise evaluated on every call of the outer one.
+from __future__ import annotations
+
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -229,7 +232,7 @@ class Database:
         try:
             encoded, batch = packer.packed(memo.pieces, self.codec.seal, encode)
             result = yield from commit(encoded, batch)
-        except BaseException as error:
+        except Exception as error:
             memos.forget(thread_id)
             if not isinstance(error, _PiecesGone):
                 raise

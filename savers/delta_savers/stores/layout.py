@@ -87,7 +87,7 @@ class reading:
 
 def new_version(number: int) -> str:
     """Two branches must never give a channel the same version, even if the program seeds `random`."""
-    return f"{number:032}.{unique().randrange(10**12):012}"
+    return f"{number:032}.{unique().getrandbits(39):012}"
 
 
 def stays_inline(value: Any, codec: Codec) -> bool:

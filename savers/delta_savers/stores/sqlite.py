@@ -111,8 +111,8 @@ class SqliteStore(Store):
         return super().try_writes(key, writes, overwrite, rivals, batch)
 
     def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> Plan[int]:
-        if batch == NO_PIECES and (statement := guarded.row(row, channels, expected)):
-            return work(True, self._queued, statement)
+        if batch == NO_PIECES:
+            return work(True, self._queued, guarded.row(row, channels, expected))
         return super().try_row(row, channels, expected, batch)
 
     def _quickly(self, key: Key, work: Callable[[Tx], T]) -> T:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from delta_savers.stores import sqlite_guarded as guarded
 from delta_savers.stores.sqlite_connections import Pooled, Shared
-from delta_savers.stores.sqlite_guarded import Statement
 
-Work = Callable[[sqlite3.Connection], Any] | Statement
+Work = Callable[[sqlite3.Connection], Any] | guarded.Statement
 """A statement's result is how many rows it changed."""
 
 
@@ -59,7 +59,7 @@ def _commit(connection: sqlite3.Connection, jobs: list[_Job]) -> None:
         if (len(jobs) > 1 or callable(jobs[0].work)) and not connection.in_transaction:
             connection.execute("BEGIN IMMEDIATE")
         for job in jobs:
-            job.result = job.work(connection) if callable(job.work) else connection.execute(*job.work).rowcount
+            job.result = job.work(connection) if callable(job.work) else guarded.run(connection, job.work)
         if connection.in_transaction:
             connection.execute("COMMIT")
     except BaseException:
