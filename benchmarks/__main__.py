@@ -1,20 +1,23 @@
-"""Compare our savers with the official ones: `python -m benchmarks [speed] [size] [growth] [untuned] [--only TEXT]`."""
+"""Compare our savers with the official ones: `python -m benchmarks [SUITE...] [--only TEXT]`."""
 
 import argparse
 import statistics
 import tempfile
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from urllib.parse import urlsplit
 
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from rich.console import Console
 from rich.progress import track
 
-from benchmarks import cases
+from benchmarks import cases, commands
 from benchmarks.delay import delayed
 from benchmarks.measure import measure
 from benchmarks.savers import Database
 from tests.support import servers
+
+SUITES = ("speed", "size", "growth", "untuned", "commands")
 
 
 class Bench:
@@ -88,6 +91,15 @@ class Bench:
             megabytes = (f"{sizes[turns] / 1e6:.2f}" for turns in (200, 2000))
             _row(case.name, store, *megabytes, f"{growth:.1f}x", _verdict(case.target, growth <= case.target))
 
+    def commands(self):
+        columns = {}
+        for store, shape in product([store for store in self.stores if store != "memory"], commands.SHAPES):
+            with self.empty(store, delay=False) as database:
+                columns[f"{store}, {shape}"] = list(commands.seconds(database, shape))
+        _heading("The command", "seconds", *columns)
+        for command, *times in zip(commands.COMMANDS, *columns.values(), strict=True):
+            _row(f"`{command.split()[0]}`", *(f"{seconds:.1f}" for seconds in times))
+
 
 def _milliseconds(seconds):
     p95 = statistics.quantiles(seconds, n=20, method="inclusive")[-1]
@@ -110,12 +122,12 @@ def _heading(title, *columns):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", default=["speed", "size"], help="speed, size, growth, untuned")
+    parser.add_argument("suites", nargs="*", default=["speed", "size"], help=", ".join(SUITES))
     parser.add_argument("--only", action="append", help="only the cases whose name has this text")
     parser.add_argument("--store", action="append", choices=cases.ALL)
     parser.add_argument("--plot", help="where to save the plot of bytes against turns")
     arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - {"speed", "size", "growth", "untuned"}:
+    if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"unknown suite: {', '.join(unknown)}")
     with servers.postgres_url() as postgres_url, servers.redis_url() as redis_url:
         bench = Bench(postgres_url, redis_url, arguments.only, arguments.store or cases.ALL)
@@ -127,6 +139,8 @@ def main():
             bench.growth()
         if "untuned" in arguments.suites:
             bench.speed("Other cases", cases.UNTUNED)
+        if "commands" in arguments.suites:
+            bench.commands()
 
 
 if __name__ == "__main__":
