@@ -1,6 +1,7 @@
 """Async calls never hold up a loop, and a loop that is held up or gives up never holds up anyone else."""
 
 import asyncio
+import secrets
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -23,10 +24,7 @@ async def test_cancelled_runs_leak_no_connection(new_database):
         await asyncio.sleep(number / 4000)
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)
-    pool = app.checkpointer.base.database.store._connections._pool()
-    await asyncio.to_thread(
-        servers.wait_until, lambda: (s := pool.get_stats())["pool_available"] == s["pool_size"], "the pool"
-    )
+    await asyncio.to_thread(settled, app.checkpointer)
     assert contents(await app.ainvoke(say("a"), thread())) == ["a", "re:a"]
     assert app.checkpointer.verify() == []
 
@@ -61,15 +59,31 @@ def postgres(new_database, compact):
 @pytest.fixture
 def on_loop(monkeypatch):
     """The server process of each write that the event loop waited for itself."""
-    backends, arun = [], postgres_pipeline.arun
+    backends, exchange = [], postgres_pipeline.exchange
 
     def noting(connection, *args):
-        backends.append(connection.info.backend_pid)
-        return arun(connection, *args)
+        if threading.current_thread() is threading.main_thread():
+            backends.append(connection.info.backend_pid)
+        return exchange(connection, *args)
 
-    monkeypatch.setattr(postgres_pipeline, "arun", noting)
+    monkeypatch.setattr(postgres_pipeline, "exchange", noting)
     monkeypatch.setattr(postgres_connections, "_NO_WAIT_SECONDS", 30)  # else a busy machine could run out of it
     return backends
+
+
+def settled(saver):
+    """Wait until the pool has all its connections."""
+    pool = saver.base.database.store._connections._pool()
+    servers.wait_until(lambda: (stats := pool.get_stats())["pool_available"] == stats["pool_size"], "the pool")
+    return saver
+
+
+async def warm(postgres, on_loop, **options):
+    """A saver with a thread of one turn, and connections to spare."""
+    saver = postgres.open(**options)
+    await saver.attach(line(echo)).ainvoke(say(long_text(0)), thread())
+    on_loop.clear()
+    return settled(saver)
 
 
 @contextmanager
@@ -79,13 +93,14 @@ def writes_held(postgres):
         yield
 
 
-async def held_write(saver, task_id, on_loop):
-    """Start a write, and return its task once the loop is waiting for the server."""
-    head, before = saver.get_tuple(thread()).config, len(on_loop)
+async def started_write(saver, head, task_id="task"):
     task = asyncio.create_task(saver.aput_writes(head, [("topic", long_text(7))], task_id))
     await asyncio.sleep(0)
-    assert len(on_loop) == before + 1
     return task
+
+
+def head_of(saver):
+    return saver.get_tuple(thread()).config
 
 
 def pending(saver):
@@ -93,54 +108,65 @@ def pending(saver):
 
 
 async def test_only_small_postgres_writes_stay_on_the_loop(postgres, on_loop):
-    saver = postgres.open()
-    talk(saver.attach(line(echo)), 1)
-    head = saver.get_tuple(thread()).config
-    await saver.aput_writes(head, [("topic", large := " ".join(map(long_text, range(30))))], "large")
+    saver = await warm(postgres, on_loop)
+    await saver.aput_writes(head_of(saver), [("topic", large := secrets.token_hex(20_000))], "large")
     assert not on_loop
-    for number in range(5):
-        await saver.aput_writes(head, [("topic", number)], f"small {number}")
-    assert on_loop and [value for *_, value in pending(saver)] == [large, *range(5)]
+    await saver.aput_writes(head_of(saver), [("topic", "small")], "small")
+    assert len(on_loop) == 1 and [value for *_, value in pending(saver)] == [large, "small"]
 
 
-async def test_a_sync_call_on_the_loops_thread_still_finds_a_connection(postgres, on_loop):
-    saver = postgres.open(pool_size=1)
-    talk(saver.attach(line(echo)), 1)
-    writing = asyncio.create_task(saver.aput_writes(saver.get_tuple(thread()).config, [("topic", 1)], "task"))
-    await asyncio.sleep(0)
-    assert saver.get_tuple(thread()) and not on_loop
-    await writing
+@pytest.mark.parametrize("pool_size", [1, 3])
+async def test_a_sync_call_on_the_loops_thread_still_finds_a_connection(postgres, on_loop, pool_size):
+    head = head_of(saver := await warm(postgres, on_loop, pool_size=pool_size))
+    writing = [asyncio.create_task(saver.aput_writes(head, [("topic", n)], str(n))) for n in range(5)]
+    with writes_held(postgres):
+        await asyncio.sleep(0)
+    assert len(on_loop) == pool_size - 1 and saver.get_tuple(thread())
+    await asyncio.gather(*writing)
+    assert len(pending(saver)) == 5
 
 
 async def test_a_write_whose_connection_is_lost_is_sent_again(postgres, on_loop):
-    saver = postgres.open()
-    talk(saver.attach(line(echo)), 1)
+    saver = await warm(postgres, on_loop)
     with writes_held(postgres):
-        writing = await held_write(saver, "task", on_loop)
-        postgres.sql("SELECT pg_terminate_backend(?::int, 10000)", on_loop[-1])
+        writing = await started_write(saver, head_of(saver))
+        postgres.sql("SELECT pg_terminate_backend(?::int, 10000)", *on_loop)
     await writing
     assert pending(postgres.open()) == [("task", "topic", long_text(7))]
 
 
 async def test_a_write_that_the_server_cancels_is_not_acknowledged(postgres, on_loop):
-    saver = postgres.open()
-    talk(saver.attach(line(echo)), 1)
+    saver = await warm(postgres, on_loop)
     with writes_held(postgres):
-        writing = await held_write(saver, "task", on_loop)
+        writing = await started_write(saver, head_of(saver))
         cancel = "SELECT pg_cancel_backend(pid) FROM pg_locks WHERE pid = ? AND NOT granted"
-        servers.wait_until(lambda: postgres.sql(cancel, on_loop[-1]), "the write to wait")
+        servers.wait_until(lambda: postgres.sql(cancel, *on_loop), "the write to wait")
         with pytest.raises(StorageError, match="canceling statement"):
             await writing
     assert pending(saver) == []
 
 
-async def test_a_cancelled_write_leaves_later_ones_whole(postgres, on_loop):
-    saver = postgres.open()
-    talk(saver.attach(line(echo)), 1, words=long_text)
+async def test_a_cancelled_write_keeps_its_connection_until_the_server_is_done(postgres, on_loop):
+    head = head_of(saver := await warm(postgres, on_loop, pool_size=2))
     with writes_held(postgres):
-        (writing := await held_write(saver, "cancelled", on_loop)).cancel()
+        (writing := await started_write(saver, head)).cancel()
         await asyncio.gather(writing, return_exceptions=True)
-        postgres.sql("SELECT pg_terminate_backend(?::int, 10000)", on_loop[-1])
-    await saver.aput_writes(saver.get_tuple(thread()).config, [("topic", long_text(7))], "task")
-    assert pending(postgres.open()) == [("task", "topic", long_text(7))]
-    assert saver.verify() == []
+    settled(saver)
+    for number in range(2):  # the pool lends its connections in turn
+        await saver.aput_writes(head, [("topic", long_text(7))], f"task {number}")
+    assert on_loop[0] in on_loop[1:]
+    assert [value for *_, value in pending(postgres.open())] == [long_text(7)] * 3 and saver.verify() == []
+
+
+async def test_a_small_write_does_not_make_the_loop_wait_for_a_large_ones_packing(new_database):
+    talk((saver := new_database("sqlite", compact=True).open()).attach(line(echo)), 1)
+    head, lock = head_of(saver), saver.base.database.codec.memos.of("t").pieces.lock
+    with ThreadPoolExecutor(1) as packing:
+        packing.submit(lock.acquire).result()
+        (watchdog := threading.Timer(30, packing.submit, [lock.release])).start()
+        writing = await started_write(saver, head)
+        assert watchdog.is_alive() and not writing.done()
+        watchdog.cancel()
+        packing.submit(lock.release)
+    await writing
+    assert pending(saver) == [("task", "topic", long_text(7))]

@@ -42,6 +42,10 @@ def off_loop(function: Callable[..., T], /, *args: Any) -> Awaitable[T]:
     return asyncio.get_running_loop().run_in_executor(_executor(), function, *args)
 
 
+def in_background(function: Callable[..., None], /, *args: Any) -> None:
+    _executor().submit(function, *args)
+
+
 def listing(saver: Any, keep: Callable[[Any], Any], /, *args: Any, **kwargs: Any) -> Call:
     """What `keep` takes from each item of `saver.list(...)`, or of `saver.alist(...)`."""
 

@@ -228,9 +228,9 @@ class Database:
         self, thread_id: str, encode: Callable[[Pack], R], commit: Callable[[R, Batch], Plan[T]]
     ) -> Plan[T]:
         memos = self.codec.memos
-        memo = memos.of(thread_id)
+        known = (memo := memos.of(thread_id)).pieces
         try:
-            encoded, batch = packer.packed(memo.pieces, self.codec.seal, encode)
+            encoded, batch = yield from self._holding(known, packer.packed, known, self.codec.seal, encode)
             result = yield from commit(encoded, batch)
         except Exception as error:
             memos.forget(thread_id)
@@ -238,9 +238,18 @@ class Database:
                 raise
             return (yield from commit(*packer.packed(Known(), self.codec.seal, encode)))
         if batch.new:
-            memo.pieces.committed(batch)
-            memos.weigh(memo, "pieces", memo.pieces.size)
+            yield from self._holding(known, known.committed, batch)
+            memos.weigh(memo, "pieces", known.size)
         return result
+
+    def _holding(self, known: Known, function: Callable[..., T], *args: Any) -> Plan[T]:
+        """Call something that takes `known.lock`. An event loop does not wait for a large write to let go of it."""
+        if not known.lock.acquire(blocking=False):
+            return (yield from self.do(function, *args))
+        try:
+            return function(*args)
+        finally:
+            known.lock.release()
 
 
 def _put_batch(reader: Reader, batch: Batch) -> None:

@@ -18,7 +18,7 @@ from delta_savers._plans import Plan, off_loop
 from delta_savers.codec.pieces import Batch
 from delta_savers.errors import StorageError
 from delta_savers.stores import postgres_guarded as guarded
-from delta_savers.stores import postgres_pipeline, postgres_tx
+from delta_savers.stores import postgres_loop, postgres_pipeline, postgres_tx
 from delta_savers.stores.postgres_connections import Connections
 from delta_savers.stores.postgres_pipeline import Statement
 from delta_savers.stores.postgres_tx import PostgresTx
@@ -143,12 +143,10 @@ class PostgresStore(Store):
         return self._run(lambda tx: postgres_pipeline.run(tx.connection, statements, self._connections.prepare))
 
     async def _asend(self, statements: Sequence[Statement]) -> bytes | None:
-        """A hop to the executor and back takes longer than a small write, so the event loop waits for that itself."""
-        if postgres_pipeline.suits_a_loop(statements):
-            with self._errors(), self._connections.spare() as connection:
+        if self._connections.own_pool and postgres_loop.suits(statements):
+            with self._errors():
                 try:
-                    if connection:
-                        return await postgres_pipeline.arun(connection, statements, self._connections.prepare)
+                    return await postgres_loop.run(self._connections, statements)
                 except psycopg.OperationalError as error:
                     if not _passing(error):
                         raise

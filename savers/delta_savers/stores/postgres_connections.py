@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from psycopg import Connection, OperationalError
@@ -18,6 +18,8 @@ from delta_savers.stores import postgres_urls
 POOL_WAIT_SECONDS = 30.0
 # With a timeout of zero, the pool gives up before it looks.
 _NO_WAIT_SECONDS = 0.0002
+# A pool grows only when a caller waits, which a loop never does.
+_KEPT_FOR_LOOPS = 4
 
 
 class Connections:
@@ -33,6 +35,7 @@ class Connections:
         self._pool_size = pool_size
         self.password: str | None = self._parameters.get("password")
         self.prepare = False
+        self.own_pool = self._given is None
         self.reconnects = not isinstance(target, Connection)
 
     def _connect_options(self) -> dict[str, Any]:
@@ -68,23 +71,22 @@ class Connections:
             pool.putconn(connection)
 
     @contextmanager
-    def spare(self) -> Iterator[Connection[Any] | None]:
-        """A connection that an event loop may hold, if our own pool has one ready.
+    def spare(self) -> Iterator[Connection[Any]]:
+        """A connection of our own pool that an event loop may hold. Raises `PoolTimeout` rather than wait for one.
 
         The last is never spare: a sync call on the loop's thread would wait for it while holding up its return.
         """
-        connection = None
-        if not self._given:
-            pool = self._pool()
-            with self._lock(), suppress(PoolTimeout):
-                stats = pool.get_stats()
-                if stats["pool_available"] and stats["pool_size"] - stats["pool_available"] < self._pool_size - 1:
-                    connection = pool.getconn(_NO_WAIT_SECONDS)
+        pool = self._pool()
+        with self._lock():
+            if pool.min_size < (wanted := min(_KEPT_FOR_LOOPS, self._pool_size)):
+                pool.resize(wanted, self._pool_size)
+            if pool.get_stats()["pool_available"] < 2:
+                raise PoolTimeout
+            connection = pool.getconn(_NO_WAIT_SECONDS)
         try:
             yield connection
         finally:
-            if connection:
-                pool.putconn(connection)
+            pool.putconn(connection)
 
     def close(self) -> None:
         if pool := self._pool.take():

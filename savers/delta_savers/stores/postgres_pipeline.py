@@ -5,14 +5,13 @@ psycopg's own `pipeline()` and its cursors take several times longer over a smal
 
 import itertools
 import re
-import sys
 from collections.abc import Sequence
 from contextlib import closing
 from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from psycopg import Connection, errors, generators, waiting
+from psycopg import Connection, errors, generators
 from psycopg.abc import PQGen
 from psycopg.pq import ConnStatus, ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGconn, PGresult
@@ -24,9 +23,7 @@ Statement = tuple[str, Sequence[Parameter]]
 """SQL as psycopg takes it, and its parameters. The SQL must give each parameter's type, or let it be inferred."""
 
 _MAX_PREPARED = 100
-_SOCKET_BYTES = 8192
 _TEXT = (str, int)
-_SIZED = (str, bytes)
 
 _prepared: WeakKeyDictionary[Connection[Any], dict[bytes, bytes]] = WeakKeyDictionary()
 
@@ -41,24 +38,11 @@ def run(connection: Connection[Any], statements: Sequence[Statement], prepare: b
     """The first value that the last statement gives, as text. Nothing is run inside a caller's own pipeline."""
     if connection.pgconn.pipeline_status:
         return None
-    with connection.lock, closing(_exchange(connection, statements, prepare)) as exchange:
-        return connection.wait(exchange)
+    with connection.lock, closing(exchange(connection, statements, prepare)) as steps:
+        return connection.wait(steps)
 
 
-def suits_a_loop(statements: Sequence[Statement]) -> bool:
-    """Whether the socket takes them at once. Half sent, they would hold locks for as long as the loop was busy."""
-    size = sum([len(p) for _, parameters in statements for p in parameters if isinstance(p, _SIZED)])
-    # The default loop on Windows cannot watch a socket.
-    return size <= _SOCKET_BYTES and sys.platform != "win32"
-
-
-async def arun(connection: Connection[Any], statements: Sequence[Statement], prepare: bool) -> bytes | None:
-    """As `run`, on a connection that nothing else is using."""
-    with closing(_exchange(connection, statements, prepare)) as exchange:
-        return await waiting.wait_async(exchange, connection.pgconn.socket, interval=1.0)
-
-
-def _exchange(connection: Connection[Any], statements: Sequence[Statement], prepare: bool) -> PQGen[bytes | None]:
+def exchange(connection: Connection[Any], statements: Sequence[Statement], prepare: bool) -> PQGen[bytes | None]:
     # A lost statement would abort a transaction that the caller has open.
     idle = connection.pgconn.transaction_status == TransactionStatus.IDLE
     if not (prepare and idle and connection.prepare_threshold is not None):
