@@ -3,7 +3,7 @@
 from functools import cache as once
 
 import pytest
-from langgraph.checkpoint.memory import InMemorySaver as OfficialMemory
+from langgraph.checkpoint.sqlite import SqliteSaver as OfficialSqlite
 
 from benchmarks.workloads import WORKLOADS, fingerprint
 from tests.conftest import LONG
@@ -21,8 +21,10 @@ def converse(app, workload, turns):
 
 @once
 def expected(workload):
-    app = WORKLOADS[workload].build(None).copy({"checkpointer": OfficialMemory()})
-    return [converse(app, workload, range(TURNS)), converse(app, workload, [TURNS])]
+    """Not the official memory saver, which has no lock and now and then loses the write of a parallel task."""
+    with OfficialSqlite.from_conn_string(":memory:") as official:
+        app = WORKLOADS[workload].build(None).copy({"checkpointer": official})
+        return [converse(app, workload, range(TURNS)), converse(app, workload, [TURNS])]
 
 
 @pytest.mark.timeout(0 if LONG else 300)
