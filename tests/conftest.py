@@ -74,6 +74,11 @@ def shared(request, new_database):
 
 
 @pytest.fixture
+def postgres(new_database, compact):
+    return new_database("postgres", compact)
+
+
+@pytest.fixture
 def redis_cache(redis_url):
     with closing(RedisCache(redis_url, key_prefix=uuid.uuid4().hex)) as cache:
         yield cache

@@ -18,11 +18,6 @@ from tests.support.graphs import echo, line, long_text, read, talk, thread
 
 
 @pytest.fixture
-def postgres(new_database, compact):
-    return new_database("postgres", compact)
-
-
-@pytest.fixture
 def connection(postgres):
     with psycopg.connect(postgres.address, autocommit=True) as connection:
         yield connection

@@ -52,11 +52,6 @@ def test_one_saver_serves_many_threads_and_event_loops(db, cache):
 
 
 @pytest.fixture
-def postgres(new_database, compact):
-    return new_database("postgres", compact)
-
-
-@pytest.fixture
 def on_loop(monkeypatch):
     """The server process of each write that the event loop waited for itself."""
     backends, exchange = [], postgres_pipeline.exchange
@@ -93,8 +88,8 @@ def writes_held(postgres):
         yield
 
 
-async def started_write(saver, head, task_id="task"):
-    task = asyncio.create_task(saver.aput_writes(head, [("topic", long_text(7))], task_id))
+async def started_write(saver, head):
+    task = asyncio.create_task(saver.aput_writes(head, [("topic", long_text(7))], "task"))
     await asyncio.sleep(0)
     return task
 

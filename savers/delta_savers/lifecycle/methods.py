@@ -203,9 +203,8 @@ class Lifecycle(BaseCheckpointSaver[Any]):
         def delete(reader: Reader) -> None:
             prune.delete_runs(reader, core.database.store.whole_rows, keys(reader.tx, reader.thread_id))
 
-        for thread_id in sorted(
-            {key.thread_id for key in (yield from core.database.do(core.database.store.read, keys))}
-        ):
+        found = yield from core.database.do(core.database.store.read, keys)
+        for thread_id in sorted({key.thread_id for key in found}):
             yield from self._apply(core, thread_id, delete)
 
     delete_for_runs, adelete_for_runs = sync(_delete_for_runs), awaitable(_delete_for_runs)

@@ -12,7 +12,6 @@ from delta_savers.stores.rows import Key, Query
 
 MAX_SHORT_ID_BYTES = 256
 SCALARS = (str, int, float)
-_LIMITS = MAX_ID_BYTES, MAX_NAMESPACE_BYTES, MAX_SHORT_ID_BYTES
 
 
 def _key(config: RunnableConfig, limits: tuple[int | None, ...]) -> Key:
@@ -29,7 +28,7 @@ def to_read(config: RunnableConfig) -> Key:
 
 
 def to_write(config: RunnableConfig) -> Key:
-    return _key(config, _LIMITS)
+    return _key(config, (MAX_ID_BYTES, MAX_NAMESPACE_BYTES, MAX_SHORT_ID_BYTES))
 
 
 def to_list(config: RunnableConfig | None, filter: Mapping[str, Any] | None, before: RunnableConfig | None) -> Query:

@@ -187,15 +187,15 @@ class Tx(ABC):
             return 0
         return self.put_writes(key, writes, overwrite) if self.put_batch(key.thread_id, batch) else 0
 
-    def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> int:
-        """`put_row` and 1, if the parent exists and has `expected` writes to `channels`; else 0."""
+    def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> bool:
+        """`put_row`, if the parent exists and has `expected` writes to `channels`."""
         parent = row.key.at(row.parent_id or "")
         if row.parent_id and not self.exists(parent):
-            return 0
+            return False
         if (channels and len(self.writes(parent, channels)) != expected) or not self.put_batch(parent.thread_id, batch):
-            return 0
+            return False
         self.put_row(row)
-        return 1
+        return True
 
 
 class Store(ABC):
