@@ -32,8 +32,10 @@ def size(saver):
     return sum(info.bytes for info in saver.threads())
 
 
+# The last two only look as if a message's long content began in them.
+contents = [{"content": long_text(0)}, b"\xa7content\xda\x04\x10", b"\xa7content\xdb\xff\xff\xff\xff"]
 members = st.sampled_from(
-    [None, 7, "short", "x" * 40, *map(long_text, range(3)), [long_text(0)] * 13, list(range(900))]
+    [None, 7, "short", "x" * 40, *map(long_text, range(3)), [long_text(0)] * 13, list(range(900)), *contents]
 )
 splices = st.tuples(
     st.integers(0, 60) | st.just(999), st.integers(0, 20), st.lists(members, max_size=15), st.booleans(), st.booleans()

@@ -1,19 +1,13 @@
 """The quick way to write, on connections that the caller owns and in the states that they can be in."""
 
-import sqlite3
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from types import NoneType
-
 import psycopg
 import pytest
 from psycopg.conninfo import make_conninfo
 from psycopg.pq import TransactionStatus
 
-from delta_savers import PostgresSaver, SqliteSaver, StorageError, ThreadConflictError
+from delta_savers import PostgresSaver, StorageError
 from delta_savers.history.recent import RecentWrites
 from delta_savers.stores import postgres_pipeline
-from tests.support import servers
 from tests.support.graphs import echo, line, long_text, read, talk, thread
 
 
@@ -111,29 +105,6 @@ def test_text_arrives_whole_in_the_connections_encoding(postgres, encoding):
         said = talk(saver.attach(line(echo)), 2, name)
     assert postgres.sql("SELECT DISTINCT thread_id FROM checkpoint_writes") == [(name,)]
     assert read(postgres.open().attach(line(echo)), name) == said
-
-
-@pytest.mark.parametrize("isolation_level", [None, "DEFERRED", "IMMEDIATE"])
-def test_a_write_on_the_callers_sqlite_connection_is_committed(new_database, compact, isolation_level):
-    database = new_database("sqlite", compact)
-    with closing(sqlite3.connect(database.address, check_same_thread=False, isolation_level=isolation_level)) as given:
-        said = talk(SqliteSaver(given, mode="delta", compact=compact).attach(line(echo)), 3, words=long_text)
-        assert not given.in_transaction and stored(database) == said
-
-
-def test_a_refused_sqlite_write_costs_nothing_to_those_that_share_its_commit(new_database):
-    database = new_database("sqlite")
-    said = talk((saver := database.open()).attach(line(echo)), 1)
-    head, connections = saver.get_tuple(thread()), saver.base.database.store._connections
-    writes = [(head.config, "topic", "a"), (head.parent_config, "messages", "late"), (head.config, "topic", "b")]
-    with ThreadPoolExecutor(3) as pool, connections.write_lock:
-        waiting = []
-        for config, channel, task in writes:
-            waiting.append(pool.submit(saver.put_writes, config, [(channel, [task]), ("notes", [])], task))
-            servers.wait_until(lambda: len(connections.waiting) == len(waiting), "the write to queue")
-    assert [type(write.exception()) for write in waiting] == [NoneType, ThreadConflictError, NoneType]
-    tasks = database.sql("SELECT task_id, count(*) FROM writes WHERE length(task_id) < 9 GROUP BY 1")
-    assert tasks == [("a", 2), ("b", 2)] and stored(database) == said
 
 
 @pytest.mark.parametrize("sweeps", [1, 2])

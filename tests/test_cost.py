@@ -10,8 +10,9 @@ from delta_savers import PostgresSaver
 from delta_savers.stores.postgres import PostgresStore
 from delta_savers.stores.postgres_tx import PostgresTx
 from delta_savers.stores.rows import Key
+from delta_savers.stores.sqlite_guarded import Entries
 from delta_savers.stores.sqlite_tx import SqliteTx
-from tests.support.graphs import echo, line, read, talk, thread
+from tests.support.graphs import read, thread
 
 
 @pytest.fixture
@@ -32,6 +33,7 @@ def calls(monkeypatch):
         count(owner, "sql")
         count(owner, "sql_many")
     count(PostgresStore, "_guarded")
+    count(Entries, "__call__")
     return counted
 
 
@@ -50,16 +52,15 @@ def test_a_turn_on_postgres_is_one_read_and_one_round_trip_for_each_write(new_da
 
 
 @pytest.mark.parametrize("mode", ["full", "delta"])
-def test_a_small_turn_on_sqlite_is_one_read_and_one_statement_for_each_write(new_database, compact, mode):
-    saver, statements = new_database("sqlite", compact).open(mode, snapshot_frequency=100), []
-    app, connections = saver.attach(line(echo)), saver.base.database.store._connections
-    talk(app, 1)
-    for connection in (*connections._writer, *connections._idle):
-        connection.set_trace_callback(lambda statement: statements.append(statement.split()[0]))
-    talk(app, 1, start=1, durability="sync")
-    counted = Counter(statements)
-    # Two writes that meet share a transaction.
-    assert counted.pop("BEGIN", 0) == counted.pop("COMMIT", 0) <= 2 and counted == {"SELECT": 1, "INSERT": 5}
+def test_a_turn_on_sqlite_is_one_read_and_at_most_one_statement_for_each_write(new_database, compact, mode, calls):
+    app = (saver := new_database("sqlite", compact).open(mode)).attach(chat(None))
+    grow(app, 1)
+    traced = set()
+    saver.base.database.store._connections.writer().set_trace_callback(lambda text: traced.add(text.split()[0]))
+    calls.clear()
+    grow(app, 3, 1)
+    # Writes that meet share a statement, and none needs a BEGIN.
+    assert 15 <= calls.pop("__call__") <= 27 and calls == {"sql": 3} and not traced & {"BEGIN", "COMMIT"}
 
 
 def test_a_turn_on_postgres_reads_no_more_rows_late_in_a_thread(new_database):

@@ -1,6 +1,7 @@
 """Writing the compact format: finding what a value shares with what its thread has already stored."""
 
 import heapq
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,7 +14,8 @@ from delta_savers.codec.wire import MSGPACK, Blob, Kind
 
 T = TypeVar("T")
 
-_WORTH_SHARING = 1024
+WORTH_SHARING = 1024
+
 _MANY_MEMBERS = 12
 _MAX_DEPTH = 12
 _SMALL_MEMBER = 32
@@ -24,18 +26,21 @@ _MAX_TAIL = 32
 _PIECE_COST = 128
 # A chain starts again once reading it costs this many times its content.
 _MAX_WASTE = 3
+_LONG_CONTENT = re.compile(rb"\xa7content(\xda..|\xdb....)", re.DOTALL)
+_CONTENT_WITHIN = 128
+
+
+def whole(blob: Blob) -> Packed:
+    return Packed(blob.type, [blob.data], None)
 
 
 def packed(
     known: Known, seal: Callable[[Blob], Blob], encode: Callable[[Callable[[Blob], Packed]], T]
 ) -> tuple[T, Batch]:
     """Have `encode` pack the values of one write. Store what it made with the batch, then tell `known.committed`."""
-    packer = _Packer(known, seal)
-    try:
+    with known.lock:
+        packer = _Packer(known, seal)
         return encode(packer.pack), packer.batch()
-    finally:
-        if packer.locked:
-            known.lock.release()
 
 
 class _Packer:
@@ -43,12 +48,10 @@ class _Packer:
         self._known = known
         self._seal = seal
         self._used: set[Ref] = set()
-        self.locked = False
 
     def pack(self, blob: Blob) -> Packed:
-        if len(blob.data) < _WORTH_SHARING:
-            return Packed(blob.type, [blob.data], None)
-        self.locked = self.locked or self._known.lock.acquire()
+        if len(blob.data) < WORTH_SHARING:
+            return whole(blob)
         parts = _merged(self._parts(blob.data, 0 if blob.type == MSGPACK else _MAX_DEPTH))
         refs = set(refs_in(parts))
         self._used |= refs
@@ -67,8 +70,10 @@ class _Packer:
         return Batch(tuple(uncommitted[ref][0] for ref in new), frozenset(reached.difference(new)))
 
     def _parts(self, data: bytes, depth: int) -> Parts:
-        if len(data) < _WORTH_SHARING:
+        if len(data) < WORTH_SHARING:
             return [data]
+        if cut := self._around_content(data):
+            return cut
         kind, start = wire.header(data)
         if kind is Kind.OTHER or depth >= _MAX_DEPTH:
             return [self._text(data)]
@@ -87,10 +92,19 @@ class _Packer:
         done = 0
         for member in members:
             start += len(member)
-            if len(member) >= _WORTH_SHARING:
+            if len(member) >= WORTH_SHARING:
                 parts += [data[done : start - len(member)], *self._parts(member, depth + 1)]
                 done = start
         return [*parts, data[done:]]
+
+    def _around_content(self, data: bytes) -> Parts | None:
+        """A shortcut for one message that is mostly text. Parts are only joined, so no cut is a wrong one."""
+        if not (found := _LONG_CONTENT.search(data, 0, _CONTENT_WITHIN)):
+            return None
+        start, stop = found.start(1), found.end() + int.from_bytes(found[1][1:])
+        if stop - start < WORTH_SHARING or not 0 <= len(data) - stop < WORTH_SHARING:
+            return None
+        return [data[:start], self._text(data[start:stop]), data[stop:]]
 
     def _likely_prefix(self, data: bytes, start: int) -> list[bytes]:
         for known in reversed(self._known.lists.values()):

@@ -63,6 +63,12 @@ class Run:
     steps: dict[Key, Superstep] = field(default_factory=dict)
     delta_channels: set[str] | None = None
     """None until the run has read or saved a checkpoint."""
+    newest: str = ""
+    """The last checkpoint that it read, or sent to the store."""
+
+    def awaits(self, key: Key) -> bool:
+        """LangGraph saves a run's checkpoints one by one, so a task's writes often come before theirs."""
+        return key.id > self.newest
 
     def saw(self, channels: Iterable[str]) -> None:
         self.delta_channels = {*(self.delta_channels or ()), *channels}

@@ -121,7 +121,7 @@ class Database:
 
         return self.read(key.thread_id, fetch)
 
-    def put_writes(self, key: Key, writes: Sequence[Write], run: Run | None) -> Plan[None]:
+    def put_writes(self, key: Key, writes: Sequence[Write], size: int, run: Run | None) -> Plan[None]:
         self.require_writable()
         if not writes:
             return
@@ -141,10 +141,11 @@ class Database:
             return reader.tx.put_writes(key, [w for w in stored if w.idx in admitted], not ordinary)
 
         def commit(stored: list[Write], batch: Batch) -> Plan[int]:
-            count = yield from self.store.try_writes(key, stored, not ordinary, rivals, batch)
+            early = partial(run.awaits, key) if run and run.awaits(key) else None
+            count = yield from self.store.try_writes(key, stored, not ordinary, rivals, batch, early)
             return count or (yield from self.do(self.write, key.thread_id, partial(carefully, stored, batch)))
 
-        count = yield from self._packed(key.thread_id, partial(layout.store_writes, writes, self.codec), commit)
+        count = yield from self._packed(key.thread_id, size, partial(layout.store_writes, writes, self.codec), commit)
         if step:
             step.claimed.update(rivals.channels)
             if count < len(writes):
@@ -152,7 +153,7 @@ class Database:
             elif deltas:
                 self._recent().add(step, deltas)
 
-    def put(self, record: Record, moved: Sequence[str], continues: bool, run: Run | None) -> Plan[Saved]:
+    def put(self, record: Record, moved: Sequence[str], continues: bool, size: int, run: Run | None) -> Plan[Saved]:
         """`moved` is the channels whose version differs from the parent's. Only a run's word is taken for it."""
         self.require_writable()
         deltas = counted(record.metadata)
@@ -176,11 +177,13 @@ class Database:
             return taken
 
         def commit(row: Row, batch: Batch) -> Plan[list[Write]]:
+            if run:
+                run.newest = key.id
             done = plain_sailing and (yield from self.store.try_row(row, channels, len(ours), batch))
             return ours if done else (yield from self.do(self.write, key.thread_id, partial(carefully, row, batch)))
 
         encode = partial(layout.to_row, record, self.codec, self.store.whole_rows)
-        taken = yield from self._packed(key.thread_id, encode, commit)
+        taken = yield from self._packed(key.thread_id, size, encode, commit)
         if known:
             known.tips[key.ns] = key.id
         steps = {ch: Step(key.id, None, record.values[ch], stored=True) for ch in record.snapshots()}
@@ -220,9 +223,13 @@ class Database:
                 yield from self.do(self.traces, parent.key, replayed)
         return known
 
-    def _packed(self, thread_id: str, encode: Callable[[Pack], R], commit: Callable[[R, Batch], Plan[T]]) -> Plan[T]:
-        """Encode something in the saver's format, and commit it together with its pieces."""
-        return self._with_pieces(thread_id, encode, commit) if self.compact else commit(encode(None), NO_PIECES)
+    def _packed(
+        self, thread_id: str, size: int, encode: Callable[[Pack], R], commit: Callable[[R, Batch], Plan[T]]
+    ) -> Plan[T]:
+        """Encode values of `size` bytes in the saver's format, and commit them together with their pieces."""
+        if self.compact and size >= packer.WORTH_SHARING:
+            return self._with_pieces(thread_id, encode, commit)
+        return commit(encode(packer.whole if self.compact else None), NO_PIECES)
 
     def _with_pieces(
         self, thread_id: str, encode: Callable[[Pack], R], commit: Callable[[R, Batch], Plan[T]]

@@ -23,7 +23,7 @@ from delta_savers.stores.postgres_connections import Connections
 from delta_savers.stores.postgres_pipeline import Statement
 from delta_savers.stores.postgres_tx import PostgresTx
 from delta_savers.stores.postgres_urls import scrubbed
-from delta_savers.stores.rows import Key, Rivals, Row, Store, Tx, Write
+from delta_savers.stores.rows import Early, Key, Rivals, Row, Store, Tx, Write
 from delta_savers.stores.sql import PIECES
 
 T = TypeVar("T")
@@ -152,9 +152,11 @@ class PostgresStore(Store):
                         raise
         return await off_loop(self._send, statements)
 
-    def try_writes(self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch) -> Plan[int]:
+    def try_writes(
+        self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch, early: Early
+    ) -> Plan[int]:
         if not self._can_guard or len(writes) + len(batch.new) > guarded.MAX_ROWS:
-            return super().try_writes(key, writes, overwrite, rivals, batch)
+            return super().try_writes(key, writes, overwrite, rivals, batch, early)
         return self._guarded(key, *guarded.writes(key, writes, overwrite, rivals, batch))
 
     def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> Plan[int]:

@@ -81,6 +81,9 @@ class Rivals(NamedTuple):
 
 NO_RIVALS = Rivals()
 
+Early = Callable[[], bool] | None
+"""Whether a write's own checkpoint is still on its way to the store. The two may then share a commit."""
+
 
 class Tx(ABC):
     """What can be done inside `Store.read` or `Store.write`."""
@@ -219,7 +222,9 @@ class Store(ABC):
     def write(self, thread_ids: Sequence[str], work: Callable[[Tx], T]) -> T:
         """Run `work`, perhaps more than once, as one transaction that no writer to these threads overlaps."""
 
-    def try_writes(self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch) -> Plan[int]:
+    def try_writes(
+        self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch, early: Early
+    ) -> Plan[int]:
         return work(self.blocking, self._quickly, key, lambda tx: tx.try_writes(key, writes, overwrite, rivals, batch))
 
     def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> Plan[int]:

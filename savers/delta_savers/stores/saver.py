@@ -81,6 +81,7 @@ class StoreSaver(BaseCheckpointSaver[str]):
             return None
         found = self._tuple(record)
         if run:
+            run.newest = record.key.id
             run.steps.setdefault(record.key, Superstep(digests(record.writes)))
             run.saw(delta_channels(found.metadata, found.checkpoint["channel_values"]))
         return found
@@ -168,7 +169,7 @@ class StoreSaver(BaseCheckpointSaver[str]):
         if run:
             run.saw(delta_channels(metadata, checkpoint["channel_values"]))
         continues = is_graph_run(config) and not versions.keys() <= new_versions.keys()
-        return self._writing(database.put(record, builtins.list(new_versions), continues, run), size)
+        return self._writing(database.put(record, builtins.list(new_versions), continues, size, run), size)
 
     def _inline(self, value: Any) -> bool:
         database = self.database
@@ -199,7 +200,7 @@ class StoreSaver(BaseCheckpointSaver[str]):
             idx, name = WRITES_IDX_MAP.get(channel, place), checked_channel(channel)
             blob = database.codec.dump(value, f"a write to channel {channel!r}", (key.thread_id, key.ns, channel))
             encoded[idx], size = Write(*task, idx, name, blob), size + len(blob.data)
-        return self._writing(database.put_writes(key, [*encoded.values()], database.runs.find(config)), size)
+        return self._writing(database.put_writes(key, [*encoded.values()], size, database.runs.find(config)), size)
 
     put_writes, aput_writes = sync(_put_writes), awaitable(_put_writes)
 

@@ -13,11 +13,11 @@ from typing import Any, TypeVar, cast
 from langgraph.checkpoint.sqlite import SqliteSaver as OfficialSaver
 
 from delta_savers._plans import Plan, work
-from delta_savers.codec.pieces import NO_PIECES, Batch
+from delta_savers.codec.pieces import Batch
 from delta_savers.errors import SettingError, StorageError
 from delta_savers.stores import sqlite_commits as commits
 from delta_savers.stores import sqlite_guarded as guarded
-from delta_savers.stores.rows import Key, Rivals, Row, Store, Tx, Write
+from delta_savers.stores.rows import Early, Key, Rivals, Row, Store, Tx, Write
 from delta_savers.stores.sqlite_connections import Pooled, Shared
 from delta_savers.stores.sqlite_tx import CREATE_PIECES, SqliteTx
 
@@ -105,22 +105,24 @@ class SqliteStore(Store):
         with self._errors():
             return cast(T, commits.alone(self._connections, self._on_connection(work)))
 
-    def try_writes(self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch) -> Plan[int]:
-        if batch == NO_PIECES and (statement := guarded.writes(key, writes, overwrite, rivals)):
-            return work(True, self._queued, statement)
-        return super().try_writes(key, writes, overwrite, rivals, batch)
+    def try_writes(
+        self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch, early: Early
+    ) -> Plan[int]:
+        if (entries := guarded.writes(key, writes, rivals, batch)).fit():
+            return len(writes) if (yield self._queued, (entries, early), None) else 0
+        return (yield from super().try_writes(key, writes, overwrite, rivals, batch, early))
 
     def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> Plan[int]:
-        if batch == NO_PIECES:
-            return work(True, self._queued, guarded.row(row, channels, expected))
+        if (entries := guarded.row(row, channels, expected, batch)).fit():
+            return work(True, self._queued, entries)
         return super().try_row(row, channels, expected, batch)
 
     def _quickly(self, key: Key, work: Callable[[Tx], T]) -> T:
         return cast(T, self._queued(self._on_connection(work)))
 
-    def _queued(self, work: commits.Work) -> Any:
+    def _queued(self, work: commits.Work, early: Early = None) -> Any:
         try:
-            return commits.together(self._connections, work)
+            return commits.together(self._connections, work, early)
         except _FAILURES as error:
             raise self._failure(error) from error
 

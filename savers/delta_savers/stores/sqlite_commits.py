@@ -1,20 +1,24 @@
 """Group commit: whoever gets the write lock commits every waiting write, so that they share one fsync."""
 
 import sqlite3
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from delta_savers.stores import sqlite_guarded as guarded
 from delta_savers.stores.sqlite_connections import Pooled, Shared
+from delta_savers.stores.sqlite_guarded import Entries
 
-Work = Callable[[sqlite3.Connection], Any] | guarded.Statement
-"""A statement's result is how many rows it changed."""
+Work = Callable[[sqlite3.Connection], Any]
+
+PATIENCE_SECONDS = 0.002
 
 
 @dataclass(slots=True)
 class _Job:
     work: Work
+    bell: "threading.Lock | None" = None
+    """Released when the job is done. An `Event` takes several times as long."""
     done: bool = False
     result: Any = None
     error: BaseException | None = None
@@ -26,14 +30,19 @@ def alone(connections: Shared | Pooled, work: Work) -> Any:
     return job.result
 
 
-def together(connections: Shared | Pooled, work: Work) -> Any:
-    waiting = connections.waiting
-    waiting.append(job := _Job(work))
-    with connections.write_lock:
-        if not job.done:
-            jobs = waiting[:]
-            del waiting[: len(jobs)]
-            _settle(connections, jobs)
+def together(connections: Shared | Pooled, work: Work, more_coming: Callable[[], bool] | None) -> Any:
+    """If `more_coming`, wait a moment for that write to commit this one. Refused `Entries` give False."""
+    job, waiting = _Job(work), connections.waiting
+    if more_coming:
+        job.bell = threading.Lock()
+        job.bell.acquire()
+    waiting.append(job)
+    if not (job.bell and more_coming and more_coming() and job.bell.acquire(timeout=PATIENCE_SECONDS)):
+        with connections.write_lock:
+            if not job.done:
+                jobs = waiting[:]
+                del waiting[: len(jobs)]
+                _settle(connections, jobs)
     if job.error:
         raise job.error
     return job.result
@@ -44,25 +53,44 @@ def _settle(connections: Shared | Pooled, jobs: list[_Job]) -> None:
     try:
         _commit(connections.writer(), jobs)
     except BaseException as error:
-        for job in jobs:
-            if isinstance(error, Exception) and len(jobs) > 1:
+        if isinstance(error, Exception) and len(jobs) > 1:
+            for job in jobs:
                 _settle(connections, [job])
+            return
+        for job in jobs:
+            if isinstance(error, sqlite3.IntegrityError) and type(job.work) is Entries:
+                job.result = False
             else:
                 job.error = error
     for job in jobs:
         job.done = True
+        if job.bell:
+            job.bell.release()
 
 
 def _commit(connection: sqlite3.Connection, jobs: list[_Job]) -> None:
     try:
+        if entries := _one_statement(jobs):
+            entries(connection)
         # A caller's connection may have a transaction open. The official saver commits it too.
-        if (len(jobs) > 1 or callable(jobs[0].work)) and not connection.in_transaction:
+        elif not connection.in_transaction:
             connection.execute("BEGIN IMMEDIATE")
         for job in jobs:
-            job.result = job.work(connection) if callable(job.work) else guarded.run(connection, job.work)
+            job.result = True if entries else job.work(connection)
         if connection.in_transaction:
             connection.execute("COMMIT")
     except BaseException:
         if connection.in_transaction:
             connection.execute("ROLLBACK")
         raise
+
+
+def _one_statement(jobs: list[_Job]) -> Entries | None:
+    if len(jobs) == 1:
+        return work if type(work := jobs[0].work) is Entries else None
+    merged = Entries()
+    for job in jobs:
+        if type(job.work) is not Entries:
+            return None
+        merged.extend(job.work)
+    return merged if merged.fit() else None

@@ -1,7 +1,7 @@
-"""`Tx.try_writes` and `Tx.try_row`, each as one SQLite statement.
+"""`Tx.try_writes` and `Tx.try_row` for any number of callers, as one SQLite statement.
 
 One statement needs no BEGIN or COMMIT, so it runs to the end of its fsync without asking for the GIL again.
-If a check fails, it gives NULL for a thread id, which the table refuses. A WHERE would cost a temporary table.
+It reaches several tables through the triggers of a temporary view, which no other connection sees.
 """
 
 import sqlite3
@@ -9,66 +9,119 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+from delta_savers.codec.pieces import NO_PIECES, Batch
+from delta_savers.codec.wire import Blob
 from delta_savers.stores.rows import Key, Rivals, Row, Write
-from delta_savers.stores.sql import WRITE_KEY, on_write_conflict
-from delta_savers.stores.sqlite_tx import DELTA_CHILDREN, PUT_ROW
+from delta_savers.stores.sql import PIECES, WRITE_KEY, json_list
+from delta_savers.stores.sqlite_tx import PUT_ROW, delta_children
 
-Statement = tuple[str, Sequence[Any]]
-
-_MAX_ROWS = 32
-# An INSERT of several rows that reads its own table passes them through a temporary one.
+# Several entries pass through a temporary table, and each count of them is a statement to prepare.
+_MAX_ENTRIES = 32
 _MAX_BYTES = 2**16
 
-_WRITES_AT = "FROM writes WHERE thread_id = ?1 AND checkpoint_ns = ?2 AND checkpoint_id ="
+_VIEW = "delta_savers_inbox"
+_COLUMNS = ("kind", "thread_id", "ns", "id", "owner", "number", "text", "channel", "names", "type", "data")
+_WRITE, _ROW, _PIECE, _NEED = range(4)
+
+_REFUSE = "SELECT RAISE(ABORT, 'refused') WHERE"
+_AT = "thread_id = new.thread_id AND checkpoint_ns = new.ns AND checkpoint_id ="
+_NAMED = "EXISTS (SELECT 1 FROM json_each(new.names) name WHERE name.value = {})"
+_TRIGGERS = {
+    _WRITE: f"""{_REFUSE} EXISTS ({delta_children("new.thread_id", "new.ns", "new.id", "new.channel")})
+            OR new.names <> '' AND EXISTS (
+                SELECT 1 FROM writes WHERE {_AT} new.id AND channel = new.channel AND NOT {_NAMED.format("task_id")});
+        INSERT INTO writes ({WRITE_KEY}, task_path, channel, type, value)
+        VALUES (new.thread_id, new.ns, new.id, new.owner, new.number, new.text, new.channel, new.type, new.data)""",
+    _ROW: f"""{_REFUSE} new.owner IS NOT NULL AND NOT EXISTS (SELECT 1 FROM checkpoints WHERE {_AT} new.owner)
+            OR new.names <> '' AND new.number <> (
+                SELECT count(*) FROM writes WHERE {_AT} new.owner AND {_NAMED.format("channel")});
+        {PUT_ROW} VALUES (new.thread_id, new.ns, new.id, new.owner, new.type, new.data, new.text)""",
+}
+_PIECE_TRIGGERS = {
+    _PIECE: f"""INSERT OR IGNORE INTO {PIECES} (thread_id, chain, seq, type, blob)
+        VALUES (new.thread_id, new.id, new.number, new.type, new.data)""",
+    _NEED: f"""{_REFUSE} NOT EXISTS (
+        SELECT 1 FROM {PIECES} WHERE thread_id = new.thread_id AND chain = new.id AND seq = new.number)""",
+}
 
 
-def _marks(first: int, count: int) -> str:
-    return ", ".join(f"?{number}" for number in range(first, first + count))
+class Entries:
+    """Rows for the view, as one flat list. A column that an entry's kind does not use is empty."""
+
+    __slots__ = ("has_pieces", "size", "values")
+
+    def __init__(self, thread_id: str = "", batch: Batch = NO_PIECES) -> None:
+        self.values: list[Any] = []
+        self.size = 0
+        self.has_pieces = batch is not NO_PIECES
+        if self.has_pieces:
+            for chain, seq in batch.needs:
+                self.values += _NEED, thread_id, "", chain, "", seq, "", "", "", "", ""
+            for chain, seq, kind, data in batch.new:
+                self.values += _PIECE, thread_id, "", chain, "", seq, "", "", "", kind, data
+                self.size += len(data)
+
+    def extend(self, other: "Entries") -> None:
+        self.values += other.values
+        self.size += other.size
+        self.has_pieces |= other.has_pieces
+
+    def fit(self) -> bool:
+        """Whether one statement should take them."""
+        count = len(self.values) // len(_COLUMNS)
+        return count == 1 or (count <= _MAX_ENTRIES and self.size <= _MAX_BYTES)
+
+    def __call__(self, connection: sqlite3.Connection) -> bool:
+        """Store them all. If a check fails or a write's place is taken, raise `IntegrityError` and store none."""
+        statement = _insert(len(self.values), self.has_pieces)
+        try:
+            connection.execute(statement, self.values)
+        except sqlite3.OperationalError as error:
+            # The connection is new, or its owner has dropped its temporary tables.
+            if _VIEW not in str(error):
+                raise
+            _create_view(connection, self.has_pieces)
+            connection.execute(statement, self.values)
+        return True
 
 
-@lru_cache(128)
-def _writes(count: int, overwrite: bool, contested: int, ours: int) -> str:
-    firsts = range(4, after := 4 + 6 * count, 6)
-    check = f"NOT EXISTS ({DELTA_CHILDREN % ', '.join(f'?{first + 3}' for first in firsts)})"
-    if contested:
-        check += f""" AND NOT EXISTS (SELECT 1 {_WRITES_AT} ?3
-            AND channel IN ({_marks(after, contested)}) AND task_id NOT IN ({_marks(after + contested, ours)}))"""
-    rows = "), (?1, ".join(f"?2, ?3, {_marks(first, 6)}" for first in firsts)
-    return f"""INSERT INTO writes ({WRITE_KEY}, task_path, channel, type, value)
-        VALUES (iif({check}, ?1, NULL), {rows}) {on_write_conflict(overwrite).format(value="value")}"""
-
-
-@lru_cache(_MAX_ROWS)
-def _row(channels: int) -> str:
-    check = f"""(?4 IS NULL OR EXISTS (
-            SELECT 1 FROM checkpoints WHERE thread_id = ?1 AND checkpoint_ns = ?2 AND checkpoint_id = ?4))
-        AND ?8 = (SELECT count(*) {_WRITES_AT} ?4 AND channel IN ({_marks(9, channels)}))"""
-    return f"{PUT_ROW} VALUES (iif({check}, ?1, NULL), {_marks(2, 6)})"
-
-
-def writes(key: Key, rows: Sequence[Write], overwrite: bool, rivals: Rivals) -> Statement | None:
-    """None if they are too many or too large."""
-    values: list[Any] = [*key]
-    size = 0
+def writes(key: Key, rows: Sequence[Write], rivals: Rivals, batch: Batch) -> Entries:
+    thread_id, ns, id_ = key
+    entries = Entries(thread_id, batch)
     for task_path, task_id, idx, channel, (kind, data) in rows:
-        values += task_id, idx, task_path, channel, kind, data
-        size += len(data)
-    channels, ours = rivals
-    if len(rows) + len(ours) > _MAX_ROWS or size > _MAX_BYTES:
-        return None
-    return _writes(len(rows), overwrite, len(channels), len(ours)), (*values, *channels, *ours)
+        ours = json_list(rivals.ours) if channel in rivals.channels else ""
+        entries.values += _WRITE, thread_id, ns, id_, task_id, idx, task_path, channel, ours, kind, data
+        entries.size += len(data)
+    return entries
 
 
-def row(stored: Row, channels: Sequence[str], expected: int) -> Statement:
-    values = *stored.key, stored.parent_id, *stored.body, stored.metadata.encode(), expected, *channels
-    return _row(len(channels)), values
+def row(stored: Row, channels: Sequence[str], expected: int, batch: Batch) -> Entries:
+    assert type(stored.body) is Blob
+    (thread_id, ns, id_), metadata, (kind, data) = stored.key, stored.metadata.encode(), stored.body
+    entries, names = Entries(thread_id, batch), json_list(channels) if channels else ""
+    entries.values += _ROW, thread_id, ns, id_, stored.parent_id, expected, metadata, "", names, kind, data
+    entries.size += len(data) + len(metadata)
+    return entries
 
 
-def run(connection: sqlite3.Connection, statement: Statement) -> int:
-    """How many rows it stored."""
-    try:
-        return connection.execute(*statement).rowcount
-    except sqlite3.IntegrityError as error:
-        if error.sqlite_errorcode != sqlite3.SQLITE_CONSTRAINT_NOTNULL:
-            raise
-        return 0
+def _view(has_pieces: bool) -> str:
+    """There are two, because only a compact saver creates the table of pieces."""
+    return f"{_VIEW}_compact" if has_pieces else _VIEW
+
+
+@lru_cache(2 * _MAX_ENTRIES)
+def _insert(values: int, has_pieces: bool) -> str:
+    entry = f"({', '.join('?' for _ in _COLUMNS)})"
+    return f"INSERT INTO temp.{_view(has_pieces)} VALUES {', '.join([entry] * (values // len(_COLUMNS)))}"
+
+
+def _create_view(connection: sqlite3.Connection, has_pieces: bool) -> None:
+    """In a transaction, for the caller to roll back on failure: a view that lacks a trigger would drop entries."""
+    view = _view(has_pieces)
+    connection.execute(f"SAVEPOINT {view}")
+    connection.execute(f"CREATE TEMP VIEW {view} AS SELECT {', '.join(f'NULL AS {name}' for name in _COLUMNS)}")
+    for kind, body in (_TRIGGERS | _PIECE_TRIGGERS if has_pieces else _TRIGGERS).items():
+        connection.execute(
+            f"CREATE TEMP TRIGGER {view}_{kind} INSTEAD OF INSERT ON {view} WHEN new.kind = {kind} BEGIN {body}; END"
+        )
+    connection.execute(f"RELEASE {view}")

@@ -20,14 +20,17 @@ CREATE_PIECES = f"""CREATE TABLE IF NOT EXISTS {PIECES} (
 # The official saver lets NaN into metadata, which SQLite's JSON functions refuse.
 _METADATA = "iif(json_valid(CAST(c.metadata AS TEXT)), CAST(c.metadata AS TEXT), NULL)"
 _COUNTERS = f"json_each({_METADATA}, '$.{COUNTERS}')"
-DELTA_CHILDREN = f"""SELECT checkpoint_id FROM checkpoints c
-    WHERE thread_id = ?1 AND checkpoint_ns = ?2 AND checkpoint_id > ?3 AND parent_checkpoint_id = ?3
-    AND EXISTS (SELECT 1 FROM {_COUNTERS} WHERE key IN (%s))"""
 PUT_ROW = """INSERT OR REPLACE INTO checkpoints
     (thread_id, checkpoint_ns, checkpoint_id, parent_checkpoint_id, type, checkpoint, metadata)"""
 
 _ROW_COLUMNS = "thread_id, checkpoint_ns, checkpoint_id, NULL, parent_checkpoint_id, metadata, NULL, type, checkpoint"
 _WRITE_COLUMNS = "thread_id, checkpoint_ns, checkpoint_id, idx, {task_path}, task_id, channel, type"
+
+
+def delta_children(thread_id: str, ns: str, id_: str, channels: str) -> str:
+    return f"""SELECT checkpoint_id FROM checkpoints c
+        WHERE thread_id = {thread_id} AND checkpoint_ns = {ns} AND checkpoint_id > {id_}
+        AND parent_checkpoint_id = {id_} AND EXISTS (SELECT 1 FROM {_COUNTERS} WHERE key IN ({channels}))"""
 
 
 def _rows_at(where: str, value: str = "value") -> str:
@@ -36,6 +39,7 @@ def _rows_at(where: str, value: str = "value") -> str:
         UNION ALL SELECT {_WRITE_COLUMNS}, {value} FROM {where % "writes"}"""
 
 
+_CHILDREN = delta_children("?1", "?2", "?3", "SELECT value FROM json_each(?4)")
 _IN_NAMESPACE = "WHERE thread_id = ?1 AND checkpoint_ns = ?2"
 _ONE = _rows_at(f"%s {_IN_NAMESPACE} AND checkpoint_id = ?3")
 _LATEST = _rows_at(
@@ -131,12 +135,7 @@ class SqliteTx(SqlTx):
             found.close()
 
     def delta_children(self, key: Key, channels: Sequence[str]) -> list[str]:
-        return [
-            checkpoint_id
-            for (checkpoint_id,) in self.sql(
-                DELTA_CHILDREN % "SELECT value FROM json_each(?4)", *key, json_list(channels)
-            )
-        ]
+        return [checkpoint_id for (checkpoint_id,) in self.sql(_CHILDREN, *key, json_list(channels))]
 
     def put_row(self, row: Row, overwrite: bool = False) -> None:
         self.sql(f"{PUT_ROW} VALUES (?, ?, ?, ?, ?, ?, ?)", *row.key, row.parent_id, *row.body, row.metadata.encode())
