@@ -35,7 +35,7 @@ def whole_number(name: str, value: object, minimum: int) -> int:
 class Cache(ABC):
     """One entry per conversation thread. An entry has lanes, and a lane has records by id.
 
-    Only `read` creates an entry, and it returns the entry's lease. Invalidating ends the lease, so
+    Only `read` may create an entry, and it returns the entry's lease. Invalidating ends the lease, so
     whatever was read from the database before a delete cannot be written here after it.
     """
 
@@ -60,6 +60,10 @@ class Cache(ABC):
     @abstractmethod
     def invalidate(self, key: str, after: str | None = None) -> None:
         """End the lease and drop the entry; with `after`, drop it only if it has a greater record id."""
+
+    def keeps(self, key: str) -> bool:
+        """False if a `write` to this entry is sure to store nothing, so that its records need not be made."""
+        return True
 
     def count(self, *counters: str) -> None:
         with self._counting():

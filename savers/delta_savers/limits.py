@@ -16,13 +16,9 @@ MAX_METADATA_BYTES = 16 * 2**20
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
-def is_plain(text: str, limit: int | None) -> bool:
-    return text.isascii() and "\0" not in text and (limit is None or len(text) <= limit)
-
-
 def checked_text(name: str, value: object, limit: int | None = None) -> str:
     """`value` as the text that a database will keep unchanged."""
-    if type(value) is str and is_plain(value, limit):
+    if type(value) is str and value.isascii() and "\0" not in value and (limit is None or len(value) <= limit):
         return value
     if value is None:
         raise InputError(f"{name} is missing")

@@ -20,6 +20,7 @@ from delta_savers.errors import InputError, StorageError
 from delta_savers.limits import MAX_VALUE_BYTES
 
 _RAW = (bytes, bytearray)
+_NONE = Blob(*JsonPlusSerializer().dumps_typed(None))
 
 
 def _default(value: Any) -> Any:
@@ -96,7 +97,9 @@ class Codec:
         return Blob(plain_type, self.cipher.decrypt(cipher_name, blob.data))
 
     def _dump(self, value: Any, slot: Slot | None) -> Blob:
-        if not (self.opaque or value is None or isinstance(value, _RAW)):
+        if value is None and not self.opaque:
+            return _NONE
+        if not (self.opaque or isinstance(value, _RAW)):
             is_snapshot = type(value) is DeltaSnapshot
             inner = value.value if is_snapshot else value
             try:

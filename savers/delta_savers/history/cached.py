@@ -143,8 +143,9 @@ class CachedHistorySaver(Wrapper):
     def _put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> Plan[None]:
-        writing = super()._put_writes(config, writes, task_id, task_path)
-        return writing if isinstance(self.inner, StoreSaver) else self._invalidating(config, writing)
+        if isinstance(self.inner, StoreSaver):
+            return self.inner._put_writes(config, writes, task_id, task_path)
+        return self._invalidating(config, super()._put_writes(config, writes, task_id, task_path))
 
     put_writes, aput_writes = sync(_put_writes), awaitable(_put_writes)
 

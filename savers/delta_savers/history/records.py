@@ -1,6 +1,7 @@
 """Steps as cache records: sealed like the database's rows, and bound to their place by a checksum."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import xxhash
@@ -22,10 +23,7 @@ class HistoryCache:
 
     def __init__(self, backend: Cache, identity: str) -> None:
         self.backend = backend
-        self._identity = identity
-
-    def _entry(self, thread_id: str) -> str:
-        return digest(self._identity, thread_id)
+        self._entry = partial(digest, identity)
 
     def read(
         self, codec: Codec, key: Key, channels: Sequence[str], variant: str = ""
@@ -45,20 +43,24 @@ class HistoryCache:
 
     def add(self, codec: Codec, key: Key, steps: Mapping[str, Step], lease: str | None) -> Plan[None]:
         """One more step for each channel. One that has no parent makes the channel's earlier steps needless."""
-        entry, records, restarted = self._entry(key.thread_id), {}, []
+        if not self.backend.keeps(entry := self._entry(key.thread_id)):
+            return
+        records, restarted = {}, []
         for channel, step in steps.items():
             lane = digest(_FORMAT, key.ns, channel, "")
             records[lane] = {step.id: _encode(codec, entry + lane, step)}
-            restarted += [lane] if step.parent_id is None else []
-        return work(self.backend.blocking, self.backend.write, entry, records, lease, restarted)
+            if step.parent_id is None:
+                restarted.append(lane)
+        yield from work(self.backend.blocking, self.backend.write, entry, records, lease, restarted)
 
     def replace(
         self, codec: Codec, key: Key, steps: Mapping[str, Sequence[Step]], lease: str, variant: str
     ) -> Plan[None]:
-        entry = self._entry(key.thread_id)
+        if not self.backend.keeps(entry := self._entry(key.thread_id)):
+            return
         lanes = {digest(_FORMAT, key.ns, channel, variant): found for channel, found in steps.items()}
         records = {lane: {step.id: _encode(codec, entry + lane, step) for step in lanes[lane]} for lane in lanes}
-        return work(self.backend.blocking, self.backend.write, entry, records, lease, list(lanes))
+        yield from work(self.backend.blocking, self.backend.write, entry, records, lease, list(lanes))
 
     def invalidate(self, thread_id: str, after: str | None = None) -> Plan[None]:
         return work(self.backend.blocking, self.backend.invalidate, self._entry(thread_id), after)
@@ -66,7 +68,9 @@ class HistoryCache:
 
 def _encode(codec: Codec, place: str, step: Step) -> bytes:
     # A Blob is a named tuple, which msgpack takes only through `default`.
-    kind, data = codec.seal(Blob("step", packb((place, *step), default=tuple)))
+    kind, data = "step", packb((place, *step), default=tuple)
+    if codec.cipher:
+        kind, data = codec.seal(Blob(kind, data))
     return b"".join((xxhash.xxh3_64_digest(data), kind.encode(), b"\0", data))
 
 

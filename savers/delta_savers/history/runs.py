@@ -52,9 +52,17 @@ class Superstep:
     def expected(self, channels: Sequence[str]) -> Digests:
         return {name: made for name, made in (self.loaded | self.written).items() if name[0] in channels}
 
-    def consists_of(self, writes: Sequence[Write], channels: Sequence[str]) -> bool:
-        """Whether `writes`, which the run stored, are all that it expects in `channels`."""
-        return not channels or 0 < len(writes) == sum(map(len, self.expected(channels).values()))
+    def whole(self, stored: list[Write], channels: Sequence[str]) -> list[Write] | None:
+        """Those of the writes that the run `stored` which went to `channels`, unless it expects others there."""
+        if self.unstored:
+            return None
+        ours, expected = [], 0
+        for write in stored:
+            if write.channel in channels:
+                ours.append(write)
+        for (channel, _), made in (self.loaded | self.written).items():
+            expected += len(made) if channel in channels else 0
+        return sorted(ours) if not channels or 0 < len(ours) == expected else None
 
 
 @dataclass(slots=True)

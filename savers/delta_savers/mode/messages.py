@@ -7,9 +7,13 @@ from operator import attrgetter
 from typing import Any
 
 from langchain_core.messages import (
+    AIMessage,
     BaseMessage,
     BaseMessageChunk,
+    HumanMessage,
     RemoveMessage,
+    SystemMessage,
+    ToolMessage,
     convert_to_messages,
     message_chunk_to_message,
 )
@@ -21,6 +25,9 @@ from delta_savers.mode.freeze import frequency_or_default
 
 # Stored threads hold messages that get their ids from this, on every read.
 _ID_NAMESPACE = uuid.UUID("7c1f0f0e-5b0a-4a55-9d53-0d6f1a3e8b21")
+
+# `isinstance` is slow on pydantic models.
+_COMMON = frozenset([HumanMessage, AIMessage, ToolMessage, SystemMessage])
 
 Places = dict[str | None, int]
 Indexed = tuple[list[BaseMessage], Places]
@@ -55,9 +62,13 @@ keep_index_between_steps(reduce_messages, _reduce)
 
 def _messages(value: Any) -> list[BaseMessage]:
     items = value if isinstance(value, list) else [value]
-    if all(issubclass(kind, BaseMessage) and not issubclass(kind, BaseMessageChunk) for kind in set(map(type, items))):
+    if _COMMON.issuperset(map(type, items)) or all(map(_is_whole_message, set(map(type, items)))):
         return items
     return [message_chunk_to_message(message) for message in convert_to_messages(items)]
+
+
+def _is_whole_message(kind: type) -> bool:
+    return issubclass(kind, BaseMessage) and not issubclass(kind, BaseMessageChunk)
 
 
 class _Conversation:
@@ -85,7 +96,7 @@ class _Conversation:
         doomed: set[str | None] = set()
         for message in incoming:
             place = self._places.get(message.id)
-            if isinstance(message, RemoveMessage):
+            if type(message) not in _COMMON and isinstance(message, RemoveMessage):
                 if place is None:
                     raise ValueError(f"Attempting to delete a message with an ID that doesn't exist ('{message.id}')")
                 doomed.add(message.id)

@@ -1,13 +1,14 @@
 """LangGraph's configs, checked and turned into keys, queries and metadata."""
 
 import json
+from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import EXCLUDED_METADATA_KEYS, CheckpointMetadata
 
-from delta_savers.limits import MAX_ID_BYTES, MAX_NAMESPACE_BYTES, checked_json, checked_text, is_plain
+from delta_savers.limits import MAX_ID_BYTES, MAX_NAMESPACE_BYTES, checked_json, checked_text
 from delta_savers.stores.rows import Key, Query
 
 MAX_SHORT_ID_BYTES = 256
@@ -17,8 +18,10 @@ SCALARS = (str, int, float)
 def _key(config: RunnableConfig, limits: tuple[int | None, ...]) -> Key:
     get = (config.get("configurable") or {}).get
     thread_id, ns, id_ = get("thread_id"), get("checkpoint_ns") or "", get("checkpoint_id") or ""
-    if type(thread_id) is type(ns) is type(id_) is str and is_plain(thread_id + ns + id_, MAX_SHORT_ID_BYTES):
-        return Key(thread_id, ns, id_)
+    if type(thread_id) is type(ns) is type(id_) is str:
+        names = thread_id + ns + id_
+        if len(names) <= MAX_SHORT_ID_BYTES and names.isascii() and "\0" not in names:
+            return Key(thread_id, ns, id_)
     return Key(*map(checked_text, ("thread_id", "checkpoint_ns", "checkpoint_id"), (thread_id, ns, id_), limits))
 
 
@@ -47,8 +50,11 @@ def to_list(config: RunnableConfig | None, filter: Mapping[str, Any] | None, bef
 def metadata(config: RunnableConfig, given: CheckpointMetadata) -> dict[str, Any]:
     """What the official savers store, except that they drop a NUL silently, where `checked_json` refuses it."""
     merged: dict[str, Any] = dict(given)
-    for source in filter(None, (config.get("metadata"), config.get("configurable"))):
-        for key, value in source.items():
+    for section in ("metadata", "configurable"):
+        source: Any = config.get(section)
+        if type(source) is ChainMap:  # as a run's metadata is. Its own `items` is slow.
+            source = {key: value for layer in reversed(source.maps) for key, value in layer.items()}
+        for key, value in source.items() if source else ():
             if key not in EXCLUDED_METADATA_KEYS and isinstance(value, SCALARS) and key[:2] != "__":
                 merged.setdefault(key, value)
     return merged

@@ -71,13 +71,14 @@ class Reader:
 
     def make_plain(self, records: Sequence[Record]) -> None:
         """Replace the records' values and writes with plain bytes, fetching their pieces together."""
-        records = [record for record in records if record.values or record.writes]
+        if not (records := [record for record in records if record.values or record.writes]):
+            return
         stored = [
             value
             for record in records
             for value in (*record.values.values(), *self.opened(record.key, (w.blob for w in record.writes)))
         ]
-        plain = iter(self.expand(records[0].key, stored) if records else ())
+        plain = iter(self.expand(records[0].key, stored))
         for record in records:
             record.values = {channel: next(plain) for channel in record.values}
             record.writes = [write._replace(blob=next(plain)) for write in record.writes]

@@ -27,10 +27,11 @@ from delta_savers.limits import checked_channel, checked_text
 from delta_savers.mode.marker import delta_channels
 from delta_savers.stores import addresses, layout
 from delta_savers.stores.addresses import MAX_SHORT_ID_BYTES, SCALARS
-from delta_savers.stores.database import Database, Saved
+from delta_savers.stores.database import Database
 from delta_savers.stores.layout import Record, reading
 from delta_savers.stores.reader import PAGE
 from delta_savers.stores.rows import Key, Query, Store, Write
+from delta_savers.stores.writer import PutCheckpoint, PutWrites, Saved
 
 T = TypeVar("T")
 
@@ -169,7 +170,7 @@ class StoreSaver(BaseCheckpointSaver[str]):
         if run:
             run.saw(delta_channels(metadata, checkpoint["channel_values"]))
         continues = is_graph_run(config) and not versions.keys() <= new_versions.keys()
-        return self._writing(database.put(record, builtins.list(new_versions), continues, size, run), size)
+        return self._writing(PutCheckpoint(database, record, continues, run).plan(tuple(new_versions), size), size)
 
     def _inline(self, value: Any) -> bool:
         database = self.database
@@ -200,7 +201,7 @@ class StoreSaver(BaseCheckpointSaver[str]):
             idx, name = WRITES_IDX_MAP.get(channel, place), checked_channel(channel)
             blob = database.codec.dump(value, f"a write to channel {channel!r}", (key.thread_id, key.ns, channel))
             encoded[idx], size = Write(*task, idx, name, blob), size + len(blob.data)
-        return self._writing(database.put_writes(key, [*encoded.values()], size, database.runs.find(config)), size)
+        return self._writing(PutWrites(database, key, [*encoded.values()], database.runs.find(config)).plan(size), size)
 
     put_writes, aput_writes = sync(_put_writes), awaitable(_put_writes)
 

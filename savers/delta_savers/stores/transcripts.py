@@ -16,10 +16,10 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from delta_savers._plans import Plan, awaitable, sync, work
 from delta_savers._upstream import Transcript, TranscriptRef, TranscriptWrite
 from delta_savers.stores import addresses
-from delta_savers.stores.database import Saved
 from delta_savers.stores.memory import MemoryStore
 from delta_savers.stores.rows import Key
 from delta_savers.stores.saver import StoreSaver
+from delta_savers.stores.writer import Saved
 
 
 class _Transcripts(InMemorySaver):
