@@ -121,8 +121,10 @@ class Side:
 
     async def grow(self, turns, threads=1):
         """The first `seeded` turns go in as one update, since playing thousands takes too long."""
-        if self.case.seeded:
-            await self.call("update_state", config(0), {"messages": transcript(self.case.seeded)}, "model")
+        messages = transcript(self.case.seeded)
+        for thread in range(threads if messages else 0):
+            await self.call("update_state", config(thread), {"messages": messages}, "model")
+        del messages
         for turn in range(self.case.seeded, turns):
             for thread in range(threads):
                 await self.turn(turn, thread)

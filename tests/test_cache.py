@@ -78,6 +78,40 @@ def test_the_memory_cache_keeps_to_its_bounds(limit):
     assert stats["evictions"] and stats["entries"] <= 2 and stats["bytes"] <= limit.get("max_bytes", 10**6)
 
 
+def visit(cache, names):
+    """How many of the threads were in the cache. Each is then written to it."""
+    hits = 0
+    for name in map(str, names):
+        found = cache.read(name, ["lane"])
+        hits += found.lanes == {"lane": {"id": name.encode()}}
+        cache.write(name, {"lane": {"id": name.encode()}}, found.lease, ["lane"])
+    return hits
+
+
+def test_more_threads_than_fit_in_rotation_leave_the_cache_as_it_is():
+    cache = MemoryCache(max_entries=20)
+    visit(cache, [*range(200)] * 2)
+    evictions = cache.stats()["evictions"]
+    assert visit(cache, [*range(200)] * 5) == 5 * 20 and cache.stats()["evictions"] == evictions
+
+
+def test_a_cache_that_was_thrashing_takes_threads_that_come_back_and_then_all():
+    cache = MemoryCache(max_entries=20)
+    visit(cache, range(1000))
+    assert visit(cache, ["new"] * 5) == 3
+    visit(cache, ["new"] * 200)
+    assert visit(cache, ["newer"] * 5) == 4
+
+
+def test_threads_that_the_cache_turns_away_read_the_same():
+    cache = MemoryCache(max_entries=2)
+    visit(cache, range(1000))
+    app = (saver := InMemorySaver(mode="delta", cache=cache)).attach(line(echo))
+    said = [talk(app, 1, name, turn) for turn in range(3) for name in "abc"][-1]
+    assert saver.stats()["hits"] == 0
+    assert [read(app, "c") for _ in range(2)] == [said] * 2 and len(said) == 6 and saver.stats()["hits"] == 1
+
+
 def test_editing_a_message_in_place_never_changes_a_saved_checkpoint(db, cache):
     def vandal(state):
         for message in state["messages"][:-1]:

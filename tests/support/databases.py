@@ -10,6 +10,7 @@ from langgraph.checkpoint.postgres import PostgresSaver as OfficialPostgres
 from langgraph.checkpoint.sqlite import SqliteSaver as OfficialSqlite
 
 from delta_savers import InMemorySaver, PostgresSaver, SqliteSaver
+from delta_savers.history.records import HistoryCache
 
 STORES = ("memory", "sqlite", "postgres")
 ON_DISK = ("sqlite", "postgres")
@@ -37,7 +38,7 @@ class Database:
         saver.base._store = saver.base.database.store = self._memory
         for layer in (saver, saver.inner):
             if cache := getattr(layer, "history_cache", None):
-                cache._identity = self._memory.identity
+                layer.history_cache = HistoryCache(cache.backend, self._memory.identity)
         return saver
 
     def official(self, serde=None):

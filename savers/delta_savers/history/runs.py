@@ -38,16 +38,18 @@ class Superstep:
     written: Digests = field(default_factory=dict)
     unstored: dict[str, Sequence[Write]] = field(default_factory=dict)
     """By task, writes of which the store may have kept some or none, because their places were taken."""
-    claimed: set[str] = field(default_factory=set)
+    claimed: tuple[str, ...] = ()
 
     def tasks(self) -> list[str]:
         return [task_id for _, task_id in self.loaded | self.written]
 
     def wrote(self, writes: Sequence[Write]) -> None:
-        for name, made in digests(writes).items():
+        made = digests(writes)
+        if writes[0].task_id == NULL_TASK_ID:
             # LangGraph sends the null task's loaded writes again, and they need not encode the same twice.
-            loaded = self.loaded.get(name, []) if name[1] == NULL_TASK_ID else []
-            self.written[name] = loaded + made[len(loaded) :]
+            for name in made.keys() & self.loaded.keys():
+                made[name][: len(self.loaded[name])] = self.loaded[name]
+        self.written.update(made)
 
     def expected(self, channels: Sequence[str]) -> Digests:
         return {name: made for name, made in (self.loaded | self.written).items() if name[0] in channels}

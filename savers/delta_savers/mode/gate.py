@@ -132,9 +132,8 @@ class GatedSaver(Wrapper):
         if self._mode == "delta":
             if not self._seen["deltas"]:
                 self._notice_savings(config, metadata, bool(delta_channels(metadata, checkpoint["channel_values"])))
-            return super()._put(
-                config, checkpoint, cast(CheckpointMetadata, {**metadata, MARKER: "delta"}), new_versions
-            )
+            marked: Any = {**metadata, MARKER: "delta"}
+            return super()._put(config, checkpoint, marked, new_versions)
         if deltas := delta_channels(metadata, checkpoint["channel_values"]):
             raise self._refuse(config, _use_delta_mode(deltas))
         # Savers copy a config's scalars into the metadata.

@@ -20,7 +20,11 @@ def counted(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def delta_channels(metadata: Mapping[str, Any], values: Mapping[str, Any]) -> list[str]:
-    return [*counted(metadata), *[name for name, value in values.items() if type(value) is DeltaSnapshot]]
+    names = [*counted(metadata)]
+    for name, value in values.items():
+        if type(value) is DeltaSnapshot:
+            names.append(name)
+    return names
 
 
 def is_delta(metadata: Mapping[str, Any], values: Mapping[str, Any]) -> bool:

@@ -3,6 +3,7 @@
 import json
 from collections import ChainMap
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -15,7 +16,7 @@ MAX_SHORT_ID_BYTES = 256
 SCALARS = (str, int, float)
 
 
-def _key(config: RunnableConfig, limits: tuple[int | None, ...]) -> Key:
+def _key(limits: tuple[int | None, ...], config: RunnableConfig) -> Key:
     get = (config.get("configurable") or {}).get
     thread_id, ns, id_ = get("thread_id"), get("checkpoint_ns") or "", get("checkpoint_id") or ""
     if type(thread_id) is type(ns) is type(id_) is str:
@@ -25,13 +26,9 @@ def _key(config: RunnableConfig, limits: tuple[int | None, ...]) -> Key:
     return Key(*map(checked_text, ("thread_id", "checkpoint_ns", "checkpoint_id"), (thread_id, ns, id_), limits))
 
 
-def to_read(config: RunnableConfig) -> Key:
-    """Length is not checked, so that whatever an official saver wrote can be read and deleted."""
-    return _key(config, (None, None, None))
-
-
-def to_write(config: RunnableConfig) -> Key:
-    return _key(config, (MAX_ID_BYTES, MAX_NAMESPACE_BYTES, MAX_SHORT_ID_BYTES))
+to_write = partial(_key, (MAX_ID_BYTES, MAX_NAMESPACE_BYTES, MAX_SHORT_ID_BYTES))
+to_read = partial(_key, (None, None, None))
+"""Length is not checked, so that whatever an official saver wrote can be read and deleted."""
 
 
 def to_list(config: RunnableConfig | None, filter: Mapping[str, Any] | None, before: RunnableConfig | None) -> Query:

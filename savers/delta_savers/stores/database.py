@@ -46,14 +46,11 @@ class Database:
         return work(self.store.blocking, function, *args)
 
     def read(self, thread_id: str, work: Callable[[Reader], T]) -> T:
-        memo = self.codec.memos.of(thread_id)
         try:
-            return self.store.read(lambda tx: work(Reader(tx, self.codec, thread_id, memo.pieces)))
+            return self.store.read(lambda tx: work(Reader(tx, self.codec, thread_id, remembers=True)))
         except BrokenHistoryError:
             # A prune or repack between two statements of a read looks like damage. In a snapshot it cannot.
             return self.inspect(thread_id, work)
-        finally:
-            self.codec.memos.weigh(memo, "pieces", memo.pieces.size)
 
     def inspect(self, thread_id: str, work: Callable[[Reader], T]) -> T:
         """Run `work` on one state of the thread, trusting nothing that this worker remembers of it."""
@@ -71,7 +68,7 @@ class Database:
                 return None
             reader.make_plain([record])
             if self.compact and not counted(record.metadata):
-                reader.known.tips[key.ns] = record.key.id
+                reader.memo().pieces.tips[key.ns] = record.key.id
             return record
 
         return self.read(key.thread_id, fetch)
@@ -97,7 +94,7 @@ class Database:
                 return dict.fromkeys(channels, Trace([], False))
             traces = reader.traces(latest[0], channels)
             if self.compact:
-                reader.known.tips[key.ns] = latest[0].id
+                reader.memo().pieces.tips[key.ns] = latest[0].id
             return traces
 
         return self.read(key.thread_id, fetch)

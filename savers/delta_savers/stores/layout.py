@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,19 +43,14 @@ class Record:
     writes: list[Write] = field(default_factory=list)
     carried: set[str] = field(default_factory=set)
     """Channels left out of `values` because the store has their blobs already."""
+    inline: dict[str, Any] = field(init=False)
+    versions: dict[str, Any] = field(init=False)
 
-    @property
-    def inline(self) -> dict[str, Any]:
-        values: dict[str, Any] = self.head["channel_values"]
-        return values
-
-    @property
-    def versions(self) -> dict[str, Any]:
-        versions: dict[str, Any] = self.head["channel_versions"]
-        return versions
+    def __post_init__(self) -> None:
+        self.inline, self.versions = self.head["channel_values"], self.head["channel_versions"]
 
     def holds(self, channel: str) -> bool:
-        return channel in self.values or channel in self.head["channel_values"]
+        return channel in self.values or channel in self.inline
 
     def snapshots(self) -> list[str]:
         return [channel for channel, value in self.values.items() if is_snapshot(value)]
@@ -101,9 +96,9 @@ def store_value(blob: Blob, codec: Codec, pack: Pack) -> Blob:
     return codec.seal(frames.frame(tuple(pack(blob))) if pack and len(blob.data) >= _WORTH_A_FRAME else blob)
 
 
-def store_writes(writes: Iterable[Write], codec: Codec, pack: Pack) -> list[Write]:
+def store_writes(writes: Sequence[Write], codec: Codec, pack: Pack) -> Sequence[Write]:
     if not (pack or codec.cipher):
-        return list(writes)
+        return writes
     return [Write(*write[:4], store_value(write.blob, codec, pack)) for write in writes]
 
 
@@ -115,7 +110,7 @@ def open_value(stored: Blob, codec: Codec) -> Value:
 def to_row(record: Record, codec: Codec, whole: bool, pack: Pack) -> Row:
     """`record.values` must be plain blobs."""
     metadata = checked_json("metadata", record.metadata)
-    values = {channel: value for channel, value in record.values.items() if isinstance(value, Blob)}
+    values: dict[str, Any] = record.values
     if whole:
         body = _compact_body(record.head, values, codec, pack) if pack else _body(record.head, values, codec)
         return Row(record.key, record.parent_id, metadata, codec.seal(body), {}, [])
@@ -167,8 +162,9 @@ def _body(head: dict[str, Any], values: dict[str, Blob], codec: Codec) -> Blob:
             pass  # the head itself holds objects, as it does in checkpoints before version 4
         else:
             return Blob(MSGPACK, wire.filled(rest, [blob.data for blob in values.values() if blob.type == MSGPACK]))
-    loaded = {channel: codec.load(blob) for channel, blob in values.items()}
-    return codec.dump({**head, "channel_values": head["channel_values"] | loaded}, "the checkpoint")
+    if values:
+        head = {**head, "channel_values": head["channel_values"] | {ch: codec.load(v) for ch, v in values.items()}}
+    return codec.dump(head, "the checkpoint")
 
 
 def to_record(row: Row, codec: Codec) -> Record:

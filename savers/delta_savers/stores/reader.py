@@ -1,14 +1,16 @@
 """Reading one thread inside a transaction."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from langgraph.checkpoint.serde.types import TASKS
 
-from delta_savers.codec.pieces import Known, Packed
+from delta_savers.codec.memo import Memo
+from delta_savers.codec.pieces import Packed
 from delta_savers.codec.unpacker import Unpacker
 from delta_savers.codec.values import Codec
-from delta_savers.codec.wire import Blob
+from delta_savers.codec.wire import MSGPACK, Blob
 from delta_savers.errors import broken
 from delta_savers.history import chain
 from delta_savers.history.chain import Trace
@@ -20,11 +22,17 @@ PAGE = 32
 
 
 class Reader:
-    def __init__(self, tx: Tx, codec: Codec, thread_id: str, known: Known | None = None) -> None:
+    def __init__(self, tx: Tx, codec: Codec, thread_id: str, remembers: bool = False) -> None:
+        """One that `remembers` uses the pieces that this worker knows, and adds to them."""
         self.tx = tx
         self.codec = codec
         self.thread_id = thread_id
-        self.known = known or Known()
+        self._memo = None if remembers else Memo(thread_id)
+
+    def memo(self) -> Memo:
+        if self._memo is None:
+            self._memo = self.codec.memos.of(self.thread_id)
+        return self._memo
 
     def open(self, row: Row, channels: Iterable[str] | None = None) -> Record:
         record = layout.to_record(row, self.codec)
@@ -56,9 +64,13 @@ class Reader:
         packed = [value for value in values if isinstance(value, Packed)]
         expanded: Iterator[Blob] = iter(())
         if packed:
-            unpacker = Unpacker(self.known, self.codec.unseal, lambda spans: self.tx.pieces(self.thread_id, spans))
-            with reading(key):
-                expanded = iter(unpacker.expand(packed))
+            memo = self.memo()
+            unpacker = Unpacker(memo.pieces, self.codec.unseal, lambda spans: self.tx.pieces(self.thread_id, spans))
+            try:
+                with reading(key):
+                    expanded = iter(unpacker.expand(packed))
+            finally:
+                self.codec.memos.weigh(memo, "pieces", memo.pieces.size)
         return [next(expanded) if isinstance(value, Packed) else value for value in values]
 
     def opened(self, key: Key, stored: Iterable[Blob]) -> list[Value]:
@@ -108,10 +120,15 @@ class Reader:
             return chain.trace(target, channel, ancestor, lambda r: seed(r, channel))
 
         traces = {channel: trace(channel) for channel in channels}
+        steps = [step for found in traces.values() for step in found.steps]
+        sealed = [blob for step in steps for _, blob in step.writes]
+        if {blob.type for blob in sealed} <= {MSGPACK} and not any(type(step.seed) is Packed for step in steps):
+            return traces
+        opened = iter(self.opened(key, sealed))
         stored: list[Value] = []
-        for step in (step for found in traces.values() for step in found.steps):
+        for step in steps:
             stored += [step.seed] if step.seed else []
-            stored += self.opened(key, (blob for _, blob in step.writes)) if step.writes else []
+            stored += islice(opened, len(step.writes))
         plain = iter(self.expand(key, stored))
         return {
             channel: found._replace(steps=[step.map(lambda _: next(plain)) for step in found.steps])

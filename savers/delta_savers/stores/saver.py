@@ -151,26 +151,28 @@ class StoreSaver(BaseCheckpointSaver[str]):
     ) -> Plan[Saved]:
         """Values are live objects that a node may change, so they are encoded now, before the plan runs."""
         database, parent = self.database, addresses.to_write(config)
-        key = parent.at(checked_text("checkpoint_id", checkpoint["id"], MAX_SHORT_ID_BYTES))
-        run = database.runs.find(config)
+        thread_id, ns, parent_id = parent
+        key = Key(thread_id, ns, checked_text("checkpoint_id", checkpoint["id"], MAX_SHORT_ID_BYTES))
+        run, whole = database.runs.find(config), database.store.whole_rows
         versions, size = checkpoint["channel_versions"], 0
+        inline: dict[str, Any] = {}
         record = Record(
-            key, parent.id or None, addresses.metadata(config, metadata), {**checkpoint, "channel_values": {}}
+            key, parent_id or None, addresses.metadata(config, metadata), {**checkpoint, "channel_values": inline}
         )
         for channel, value in checkpoint["channel_values"].items():
             checked_channel(channel)
-            if self._inline(value) or (channel not in versions and not database.store.whole_rows):
-                if _is_scalar(value) or database.store.whole_rows:
-                    record.inline[channel] = value
-            elif not run or database.store.whole_rows or channel in new_versions or _is_scalar(value):
-                blob = database.codec.dump(value, f"channel {channel!r}", (key.thread_id, key.ns, channel))
+            if value is None or self._inline(value) or (channel not in versions and not whole):
+                if whole or _is_scalar(value):
+                    inline[channel] = value
+            elif not run or whole or channel in new_versions or _is_scalar(value):
+                blob = database.codec.dump(value, f"channel {channel!r}", (thread_id, ns, channel))
                 record.values[channel], size = blob, size + len(blob.data)
             else:
                 record.carried.add(channel)
         if run:
             run.saw(delta_channels(metadata, checkpoint["channel_values"]))
         continues = is_graph_run(config) and not versions.keys() <= new_versions.keys()
-        return self._writing(PutCheckpoint(database, record, continues, run).plan(tuple(new_versions), size), size)
+        return self._writing(PutCheckpoint(database, record, continues, run).plan(parent, new_versions, size), size)
 
     def _inline(self, value: Any) -> bool:
         database = self.database

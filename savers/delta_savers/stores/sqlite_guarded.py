@@ -98,10 +98,15 @@ def writes(key: Key, rows: Sequence[Write], rivals: Rivals, batch: Batch) -> Ent
 def row(stored: Row, channels: Sequence[str], expected: int, batch: Batch) -> Entries:
     assert type(stored.body) is Blob
     (thread_id, ns, id_), metadata, (kind, data) = stored.key, stored.metadata.encode(), stored.body
-    entries, names = Entries(thread_id, batch), json_list(channels) if channels else ""
+    entries, names = Entries(thread_id, batch), _names(*channels) if channels else ""
     entries.values += _ROW, thread_id, ns, id_, stored.parent_id, expected, metadata, "", names, kind, data
     entries.size += len(data) + len(metadata)
     return entries
+
+
+@lru_cache(256)
+def _names(*channels: str) -> str:
+    return json_list(channels)
 
 
 def _view(has_pieces: bool) -> str:

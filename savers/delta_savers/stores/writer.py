@@ -3,7 +3,7 @@
 These run several times in each step of a graph, so they make few objects: each is work for the garbage collector.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -113,16 +113,16 @@ class PutWrites(_Put):
         if unclaimed:
             self._rivals = Rivals(unclaimed, step.tasks())
         count = yield from self.store(size)
-        step.claimed.update(unclaimed)
+        step.claimed += tuple(unclaimed)
         if count < len(writes):
             step.unstored[writes[0].task_id] = writes
         elif deltas:
             database.recent().add(step, deltas)
 
-    def encode(self, pack: Pack) -> list[Write]:
+    def encode(self, pack: Pack) -> Sequence[Write]:
         return layout.store_writes(self._writes, self.database.codec, pack)
 
-    def commit(self, encoded: list[Write], batch: Batch) -> Plan[int]:
+    def commit(self, encoded: Sequence[Write], batch: Batch) -> Plan[int]:
         # Interrupts, errors and the like have negative places, and replace what was there.
         run, key, overwrite = self.run, self.key, max(encoded).idx < 0
         early = self._is_early if run and run.awaits(key) else None
@@ -132,7 +132,7 @@ class PutWrites(_Put):
     def _is_early(self) -> bool:
         return self.run is not None and self.run.awaits(self.key)
 
-    def _carefully(self, encoded: list[Write], overwrite: bool, batch: Batch, reader: Reader) -> int:
+    def _carefully(self, encoded: Sequence[Write], overwrite: bool, batch: Batch, reader: Reader) -> int:
         admitted = conflicts.admit_writes(reader, self.key, self._writes, self._step, self._rivals.channels)
         places = {write.idx for write in admitted}
         _put_batch(reader, batch)
@@ -149,7 +149,7 @@ class PutCheckpoint(_Put):
         """The writes that the checkpoint is made of, if the run made them all, so that they need not be read back."""
         self._step: Superstep | None = None
 
-    def plan(self, moved: Sequence[str], size: int) -> Plan[Saved]:
+    def plan(self, parent: Key, moved: Collection[str], size: int) -> Plan[Saved]:
         """`moved` is the channels whose version differs from the parent's. Only a run's word is taken for it."""
         database, record, key, run = self.database, self._record, self.key, self.run
         database.require_writable()
@@ -161,8 +161,8 @@ class PutCheckpoint(_Put):
                     self._channels.append(channel)
         if run:
             if not record.parent_id and deltas.keys() & moved:
-                yield from self._adopt_command(run)
-            self._step = step = run.steps.pop(Key(key.thread_id, key.ns, record.parent_id or ""), None) or Superstep()
+                parent = (yield from self._adopt_command(run)) or parent
+            self._step = step = run.steps.pop(parent, None) or Superstep()
             self._ours = step.whole(database.recent().take(step), self._channels)
         elif not deltas:
             self._ours = []
@@ -194,10 +194,10 @@ class PutCheckpoint(_Put):
         reader.tx.put_row(row)
         return taken
 
-    def _adopt_command(self, run: Run) -> Plan[None]:
+    def _adopt_command(self, run: Run) -> Plan[Key | None]:
         """Give a thread's first checkpoint a stub for a parent, if it is made of writes that would have no home."""
         if (unsaved := run.command_before(self.key)) is None:
-            return
+            return None
         stub = new_stub(self._record, {})
 
         def move_writes(reader: Reader) -> None:
@@ -207,6 +207,7 @@ class PutCheckpoint(_Put):
 
         yield from self._locked(move_writes)
         self._record.parent_id, run.steps[stub.key] = stub.key.id, run.steps.pop(unsaved)
+        return stub.key
 
     def _read_parent(self, parent_id: str) -> Plan[bool]:
         """Learn the pieces of the parent's state, if there is a large value that could share them."""
