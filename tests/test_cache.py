@@ -260,15 +260,40 @@ def test_a_hung_redis_is_not_waited_for_on_every_call_and_gets_the_purge_it_miss
         servers.wait_until(lambda: not server.client.keys(), "the purge")
 
 
+MEANWHILE = {
+    "nothing": (lambda cache: None, {"long": b"x" * 200_000, "short": b"y"}),
+    "a delete": (lambda cache: cache.invalidate("t"), None),
+    "a new lease": (lambda cache: cache.invalidate("t", after="z"), None),
+    "a new snapshot": (lambda cache: cache.write("t", {"a": {"new": b"z"}}, None, ["a"]), {"short": b"y"}),
+}
+
+
+@pytest.mark.parametrize(("meanwhile", "expected"), MEANWHILE.values(), ids=MEANWHILE)
+def test_a_long_record_is_fetched_apart_from_the_script(redis_cache, monkeypatch, meanwhile, expected):
+    redis_cache.write("t", {"a": {"long": b"x" * 200_000, "short": b"y"}}, redis_cache.read("t", []).lease, [])
+    execute, fetched = redis_cache._client.execute_command, []
+
+    def interrupted(*command):
+        if command[0] == "HMGET":
+            fetched.append(command[2:])
+            meanwhile(redis_cache)
+        return execute(*command)
+
+    monkeypatch.setattr(redis_cache._client, "execute_command", interrupted)
+    assert redis_cache.read("t", ["a"]).lanes.get("a") == expected
+    assert fetched == [("lease", b"a:long")] and redis_cache.stats()["errors"] == 0
+
+
 def test_redis_cluster(via):
     with servers.redis_cluster() as nodes:
         saver = InMemorySaver(mode="delta", cache=RedisCache(redis.RedisCluster.from_url(nodes[0].url)))
         app = via(saver.attach(line(echo)))
         for name in map(str, range(40)):
             assert talk(app, 2, name) == read(app, name)
-        assert (saver.stats()["hits"], saver.stats()["errors"]) == (80, 0)
+        assert talk(app, 2, "long", words=lambda _: "long " * 40_000) == read(app, "long")
+        assert (saver.stats()["hits"], saver.stats()["errors"]) == (82, 0)
         assert all(node.client.dbsize() for node in nodes)
-        saver.prune(list(map(str, range(40))), strategy="delete")
+        saver.prune(["long", *map(str, range(40))], strategy="delete")
         assert not any(node.client.dbsize() for node in nodes)
 
 

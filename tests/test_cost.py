@@ -79,7 +79,7 @@ def test_a_turn_on_postgres_reads_no_more_rows_late_in_a_thread(new_database):
     assert 0 < counts[1] <= counts[0] < 100
 
 
-def test_a_turn_takes_one_redis_call_for_each_checkpoint_and_at_most_one_more(new_database, redis_cache, monkeypatch):
+def test_a_turn_takes_one_redis_call_for_each_checkpoint_and_one_to_read(new_database, redis_cache, monkeypatch):
     app = new_database("sqlite").open(cache=redis_cache, snapshot_frequency=1000).attach(chat(None))
     grow(app, 1)
     commands, execute = [], redis_cache._client.execute_command

@@ -1,4 +1,4 @@
-"""The Redis backend. An entry is one hash, so every operation is one script on one key."""
+"""The Redis backend. An entry is one hash, so every operation is a script on one key."""
 
 import inspect
 import logging
@@ -17,6 +17,8 @@ logger = logging.getLogger("delta_cache")
 TIMEOUT_SECONDS = 0.25
 PAUSE_SECONDS = 2.0
 _MAX_OWED = 100_000
+# Lua hashes every string that passes through it, which for a long record takes longer than asking for it apart.
+_MAX_SCRIPT_BYTES = 2**17
 
 # Fields: `lease`, `newest` (the greatest record id), and `<lane>:<record id>`.
 _PRELUDE = """
@@ -50,7 +52,7 @@ if ARGV[2] ~= '0' and redis.call('TTL', key) == -1 then redis.call('EXPIRE', key
 local reply = {{lease}}
 for _, field in ipairs(in_lanes(ARGV[3])) do
   reply[#reply + 1] = field
-  reply[#reply + 1] = redis.call('HGET', key, field)
+  reply[#reply + 1] = redis.call('HSTRLEN', key, field) <= {_MAX_SCRIPT_BYTES} and redis.call('HGET', key, field)
 end
 return reply
 """
@@ -125,10 +127,17 @@ class RedisCache(Cache):
         reply = self._run(_READ, key, secrets.token_hex(8), self.ttl_seconds, " ".join(lanes))
         if reply is _FAILED:
             return _NOTHING
+        records = dict(zip(reply[1::2], reply[2::2], strict=True))
+        if long := [name for name, record in records.items() if record is None]:
+            fetched = self._call("HMGET", f"{self.key_prefix}:{key}", "lease", *long)
+            if fetched is _FAILED or fetched[0] != reply[0]:
+                return _NOTHING
+            records.update(zip(long, fetched[1:], strict=True))
         found: dict[str, dict[str, bytes]] = {}
-        for name, record in zip(reply[1::2], reply[2::2], strict=True):
+        for name, record in records.items():
             lane, _, record_id = name.decode(errors="replace").partition(":")
-            found.setdefault(lane, {})[record_id] = record
+            if record is not None:
+                found.setdefault(lane, {})[record_id] = record
         lease = reply[0].decode(errors="replace")
         if not (len(lease) == 16 and lease.isascii()):
             self._purge(key)
