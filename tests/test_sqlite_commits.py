@@ -1,4 +1,4 @@
-"""SQLite's quick writes: the commits that they share, and the temporary view that they go through."""
+"""SQLite's quick writes: the commits that they share, their temporary view, and a caller's own connection."""
 
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +8,7 @@ from types import NoneType
 import pytest
 from langgraph.checkpoint.base import empty_checkpoint
 
-from delta_savers import SqliteSaver, StorageError, ThreadConflictError
+from delta_savers import SettingError, SqliteSaver, StorageError, ThreadConflictError
 from delta_savers.stores import sqlite_commits
 from tests.support import servers
 from tests.support.graphs import echo, line, long_text, read, talk, thread
@@ -84,24 +84,78 @@ def test_a_refused_sqlite_write_costs_nothing_to_those_that_share_its_commit(dat
     assert tasks == [("a", 2), ("b", 2)] and stored(database) == said
 
 
-@pytest.mark.parametrize("statement", ["PRAGMA temp_store = MEMORY", "VACUUM"])
-def test_the_caller_may_reset_the_connections_temporary_tables(database, compact, given, statement):
+def test_an_interrupted_write_is_not_stored_later(database):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    saver = database.open()
+    talk(saver.attach(line(echo)), 1)
+    connections = saver.base.database.store._connections
+    with pytest.raises(KeyboardInterrupt):
+        sqlite_commits.together(connections, lambda connection: connection.execute("DELETE FROM writes"), interrupt)
+    assert talk(saver.attach(line(echo)), 1, start=1) == stored(database) and len(stored(database)) == 4
+
+
+def test_the_callers_open_transaction_outlives_a_repeated_write_and_a_failed_one(database, compact, given):
+    said = talk((saver := SqliteSaver(given, mode="delta", compact=compact)).attach(line(echo)), 1)
+    head = saver.get_tuple(thread())
+    given.execute("CREATE TABLE mine (n)")
+    for number in range(2):
+        given.execute("INSERT INTO mine VALUES (?)", [number])
+        saver.put_writes(head.config, [("topic", "again")], "task")
+    given.execute("INSERT INTO mine VALUES (2)")
+    given.execute("CREATE TRIGGER no BEFORE INSERT ON writes WHEN new.idx = 1 BEGIN SELECT RAISE(FAIL, 'no'); END")
+    with pytest.raises(StorageError):
+        saver.put_writes(head.config, [("topic", "half"), ("topic", "failed")], "other")
+    assert given.in_transaction and database.sql("SELECT n FROM mine") == [(0,), (1,)]
+    given.commit()
+    assert database.sql("SELECT n FROM mine") == [(0,), (1,), (2,)] and stored(database) == said
+    assert saver.get_tuple(thread()).pending_writes == [("task", "topic", "again")]
+
+
+def test_a_write_that_fails_at_commit_is_not_acknowledged(database, compact, given):
+    saver = SqliteSaver(given, compact=compact)
+    given.executescript("""PRAGMA foreign_keys = ON;
+        CREATE TABLE mine (n PRIMARY KEY, other REFERENCES mine DEFERRABLE INITIALLY DEFERRED);
+        CREATE TRIGGER dangle AFTER INSERT ON checkpoints BEGIN INSERT INTO mine VALUES (1, 2); END""")
+    with pytest.raises(StorageError, match="FOREIGN KEY"):
+        saver.put(thread(checkpoint_ns=""), empty_checkpoint(), {}, {})
+    assert not given.in_transaction and saver.get_tuple(thread()) is None
+
+
+def test_savers_on_one_connection_can_write_at_once(database, compact, given):
+    apps = {name: SqliteSaver(given, mode="delta", compact=compact).attach(line(echo)) for name in "abcd"}
+    with ThreadPoolExecutor(4) as pool:
+        said = list(pool.map(lambda name: talk(apps[name], 25, name), apps))
+    assert said == [stored(database, name) for name in apps]
+
+
+def test_the_caller_may_rebuild_a_table_on_its_connection(database, compact, given):
     app = SqliteSaver(given, mode="delta", compact=compact).attach(line(echo))
     talk(app, 1, words=long_text)
-    given.execute(statement)
+    ((create,),) = given.execute("SELECT sql FROM sqlite_master WHERE name = 'writes'")
+    given.executescript(f"ALTER TABLE writes RENAME TO old; {create}; INSERT INTO writes SELECT * FROM old")
     assert talk(app, 1, start=1, words=long_text) == stored(database) and len(stored(database)) == 4
+    assert given.execute("SELECT name FROM sqlite_temp_master").fetchall() == []
 
 
-def test_a_view_that_could_not_be_finished_is_never_used(database, given):
+def test_a_connection_that_reads_text_as_bytes_is_refused(given):
+    given.text_factory = bytes
+    with pytest.raises(SettingError, match="text_factory"):
+        SqliteSaver(given)
+
+
+def test_a_view_that_could_not_be_finished_is_never_used(database):
     def only_the_first_trigger(action, name, *_):
         refused = action == sqlite3.SQLITE_CREATE_TEMP_TRIGGER and not name.endswith("0")
         return sqlite3.SQLITE_DENY if refused else sqlite3.SQLITE_OK
 
-    app = SqliteSaver(given, mode="delta").attach(line(echo))
-    given.set_authorizer(only_the_first_trigger)
+    app = (saver := database.open()).attach(line(echo))
+    writer = saver.base.database.store._connections.writer()
+    writer.set_authorizer(only_the_first_trigger)
     with pytest.raises(StorageError, match="not authorized"):
         talk(app, 1, "refused")
-    given.set_authorizer(None)
+    writer.set_authorizer(None)
     assert talk(app, 1) == stored(database) != []
 
 

@@ -18,7 +18,7 @@ from delta_savers.errors import SettingError, StorageError
 from delta_savers.stores import sqlite_commits as commits
 from delta_savers.stores import sqlite_guarded as guarded
 from delta_savers.stores.rows import Early, Key, Rivals, Row, Store, Tx, Write
-from delta_savers.stores.sqlite_connections import Pooled, Shared
+from delta_savers.stores.sqlite_connections import Pooled, Shared, borrowed
 from delta_savers.stores.sqlite_tx import CREATE_PIECES, SqliteTx
 
 T = TypeVar("T")
@@ -53,7 +53,9 @@ class SqliteStore(Store):
 
     def _open(self, target: str | os.PathLike[str] | sqlite3.Connection) -> Shared | Pooled:
         if isinstance(target, sqlite3.Connection):
-            return Shared(target, owned=False)
+            if target.text_factory is bytes:
+                raise SettingError("SqliteSaver reads text as str: it needs a connection without text_factory=bytes")
+            return borrowed(target)
         if target == ":memory:":
             return Shared(sqlite3.connect(target, check_same_thread=False, isolation_level=None), owned=True)
         if not self.location or "://" in self.location:
@@ -108,17 +110,15 @@ class SqliteStore(Store):
     def try_writes(
         self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch, early: Early
     ) -> Plan[int]:
-        if (entries := guarded.writes(key, writes, rivals, batch)).fit():
+        if self._connections.owned and (entries := guarded.writes(key, writes, rivals, batch)).fit():
             return len(writes) if (yield self._queued, (entries, early), None) else 0
-        return (yield from super().try_writes(key, writes, overwrite, rivals, batch, early))
+        in_steps = self._on_connection(lambda tx: tx.try_writes(key, writes, overwrite, rivals, batch))
+        return cast(int, (yield self._queued, (in_steps, early), None))
 
     def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> Plan[int]:
-        if (entries := guarded.row(row, channels, expected, batch)).fit():
+        if self._connections.owned and (entries := guarded.row(row, channels, expected, batch)).fit():
             return work(True, self._queued, entries)
-        return super().try_row(row, channels, expected, batch)
-
-    def _quickly(self, key: Key, work: Callable[[Tx], T]) -> T:
-        return cast(T, self._queued(self._on_connection(work)))
+        return work(True, self._queued, self._on_connection(lambda tx: tx.try_row(row, channels, expected, batch)))
 
     def _queued(self, work: commits.Work, early: Early = None) -> Any:
         try:

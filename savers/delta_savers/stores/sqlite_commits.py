@@ -36,13 +36,16 @@ def together(connections: Shared | Pooled, work: Work, more_coming: Callable[[],
     if more_coming:
         job.bell = threading.Lock()
         job.bell.acquire()
-    waiting.append(job)
-    if not (job.bell and more_coming and more_coming() and job.bell.acquire(timeout=PATIENCE_SECONDS)):
-        with connections.write_lock:
-            if not job.done:
-                jobs = waiting[:]
-                del waiting[: len(jobs)]
-                _settle(connections, jobs)
+    try:
+        waiting.append(job)
+        if not (job.bell and more_coming and more_coming() and job.bell.acquire(timeout=PATIENCE_SECONDS)):
+            with connections.write_lock:
+                if not job.done:
+                    jobs = waiting[:]
+                    del waiting[: len(jobs)]
+                    _settle(connections, [each for each in jobs if not each.done])
+    finally:
+        job.done = True  # if it was interrupted, it must not be stored later, perhaps after a delete
     if job.error:
         raise job.error
     return job.result
@@ -69,20 +72,34 @@ def _settle(connections: Shared | Pooled, jobs: list[_Job]) -> None:
 
 
 def _commit(connection: sqlite3.Connection, jobs: list[_Job]) -> None:
+    """A transaction that the connection's owner has open is committed, as by the official saver, but never undone."""
+    undo: tuple[str, ...] = () if connection.in_transaction else ("ROLLBACK",)
     try:
         if entries := _one_statement(jobs):
             entries(connection)
-        # A caller's connection may have a transaction open. The official saver commits it too.
-        elif not connection.in_transaction:
-            connection.execute("BEGIN IMMEDIATE")
+        elif not _switched(connection, "BEGIN IMMEDIATE"):
+            undo = ()
+            connection.execute("SAVEPOINT delta_savers")
+            undo = ("ROLLBACK TO delta_savers", "RELEASE delta_savers")
         for job in jobs:
             job.result = True if entries else job.work(connection)
         if connection.in_transaction:
-            connection.execute("COMMIT")
+            _switched(connection, "COMMIT")
     except BaseException:
-        if connection.in_transaction:
-            connection.execute("ROLLBACK")
+        for statement in undo if connection.in_transaction else ():
+            connection.execute(statement)
         raise
+
+
+def _switched(connection: sqlite3.Connection, statement: str) -> bool:
+    """Begin or commit. False if the owner has done so, as a node can at any moment. Real failures have other codes."""
+    try:
+        connection.execute(statement)
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode != sqlite3.SQLITE_ERROR:
+            raise
+        return False
+    return True
 
 
 def _one_statement(jobs: list[_Job]) -> Entries | None:

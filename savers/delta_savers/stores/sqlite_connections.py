@@ -13,7 +13,7 @@ class Shared:
 
     def __init__(self, connection: sqlite3.Connection, owned: bool) -> None:
         self._connection = connection
-        self._owned = owned
+        self.owned = owned
         self.write_lock = threading.RLock()
         self.waiting: list[Any] = []
 
@@ -28,13 +28,21 @@ class Shared:
         self.write_lock.release()
 
     def close(self) -> None:
-        if self._owned:
+        if self.owned:
             with self.write_lock:
                 self._connection.close()
 
 
+def borrowed(connection: sqlite3.Connection) -> Shared:
+    """A connection has one transaction, so all the savers that are given it must take one lock."""
+    with _registry_lock:
+        return _borrowed.setdefault(id(connection), Shared(connection, owned=False))
+
+
 class Pooled:
     """Connections to a file, opened on demand."""
+
+    owned = True
 
     def __init__(self, connect: Callable[[], sqlite3.Connection]) -> None:
         self._connect = connect
@@ -101,6 +109,7 @@ def _close_all(*groups: list[sqlite3.Connection]) -> None:
 _pools: weakref.WeakSet[Pooled] = weakref.WeakSet()
 _suspended: list[Pooled] = []
 _registry_lock = threading.Lock()
+_borrowed: weakref.WeakValueDictionary[int, Shared] = weakref.WeakValueDictionary()
 
 
 def _before_fork() -> None:

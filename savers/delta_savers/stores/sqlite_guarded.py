@@ -2,6 +2,7 @@
 
 One statement needs no BEGIN or COMMIT, so it runs to the end of its fsync without asking for the GIL again.
 It reaches several tables through the triggers of a temporary view, which no other connection sees.
+It is not for a caller's connection, where the triggers would follow a table that the caller renames.
 """
 
 import sqlite3
@@ -77,7 +78,6 @@ class Entries:
         try:
             connection.execute(statement, self.values)
         except sqlite3.OperationalError as error:
-            # The connection is new, or its owner has dropped its temporary tables.
             if _VIEW not in str(error):
                 raise
             _create_view(connection, self.has_pieces)
@@ -121,7 +121,7 @@ def _insert(values: int, has_pieces: bool) -> str:
 
 
 def _create_view(connection: sqlite3.Connection, has_pieces: bool) -> None:
-    """In a transaction, for the caller to roll back on failure: a view that lacks a trigger would drop entries."""
+    """In a transaction that a failure leaves open, to be rolled back: a view without a trigger would drop entries."""
     view = _view(has_pieces)
     connection.execute(f"SAVEPOINT {view}")
     connection.execute(f"CREATE TEMP VIEW {view} AS SELECT {', '.join(f'NULL AS {name}' for name in _COLUMNS)}")
