@@ -36,6 +36,7 @@ class Case:
     cache: str | None = "memory"
     durability: str = "async"
     gated: bool = False
+    given: bool = False
     delay: bool = False
     crowd: int = 0
     seeded: int = 0
@@ -91,7 +92,7 @@ class Side:
             yield
         elif self.is_ours and not case.gated:
             cache = self.database.redis_url if case.cache == "redis" else case.cache
-            with savers.ours(self.database, compact=case.compact, cache=cache, **options) as self.saver:
+            with savers.ours(self.database, case.given, compact=case.compact, cache=cache, **options) as self.saver:
                 # Messages go through `attach`, as a user's would. Other channels are declared.
                 self.app = self.saver.attach(self.workload.build(not self.workload.has_messages and case.frequency))
                 yield

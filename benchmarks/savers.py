@@ -52,7 +52,10 @@ async def official(database, use_async):
             yield saver
 
 
-def ours(database, **options):
+def ours(database, given=False, **options):
+    """If `given`, the saver gets a SQLite connection in place of a path."""
+    if given:
+        return delta_savers.SqliteSaver(sqlite3.connect(database.address, check_same_thread=False), **options)
     if database.store == "memory":
         return delta_savers.InMemorySaver(**options)
     saver = delta_savers.SqliteSaver if database.store == "sqlite" else delta_savers.PostgresSaver
