@@ -1,5 +1,7 @@
 """The quick way to write, on connections that the caller owns and in the states that they can be in."""
 
+import uuid
+
 import psycopg
 import pytest
 from psycopg.conninfo import make_conninfo
@@ -98,13 +100,29 @@ def test_a_write_that_fails_at_commit_is_not_acknowledged(postgres, app):
     assert postgres.sql("SELECT count(*) FROM checkpoints") == [(1,)]
 
 
-@pytest.mark.parametrize("encoding", ["UTF8", "LATIN1"])
+@pytest.mark.parametrize("encoding", ["UTF8", "LATIN1", "SQL_ASCII"])
 def test_text_arrives_whole_in_the_connections_encoding(postgres, encoding):
     name = "café 100% $1 %s ? {x}"
     with PostgresSaver(make_conninfo(postgres.address, client_encoding=encoding), mode="delta") as saver:
         said = talk(saver.attach(line(echo)), 2, name)
     assert postgres.sql("SELECT DISTINCT thread_id FROM checkpoint_writes") == [(name,)]
     assert read(postgres.open().attach(line(echo)), name) == said
+
+
+def test_a_database_with_no_encoding(postgres_url, compact):
+    name, database = "café 線", f"ascii_{uuid.uuid4().hex}"
+    with psycopg.connect(postgres_url, autocommit=True) as server:
+        server.execute(f"CREATE DATABASE {database} ENCODING SQL_ASCII LOCALE 'C' TEMPLATE template0")
+        try:
+            address = make_conninfo(postgres_url, dbname=database)
+            with PostgresSaver(address, mode="delta", compact=compact, cache=None) as saver:
+                said = talk(app := saver.attach(line(echo)), 12, name, words=long_text)
+                saver.copy_thread(name, "copy")
+                assert read(app, name) == read(app, "copy") == said and saver.thread_mode(name) == "delta"
+                assert {found.thread_id for found in saver.threads()} == {name, "copy"}
+                assert list(saver.list(None, filter={"source": name})) == []
+        finally:
+            server.execute(f"DROP DATABASE {database} WITH (FORCE)")
 
 
 @pytest.mark.parametrize("sweeps", [1, 2])

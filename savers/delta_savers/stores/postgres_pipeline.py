@@ -59,6 +59,7 @@ def _round_trip(
     connection: Connection[Any], statements: Sequence[Statement], prepared: dict[bytes, bytes], room: int
 ) -> PQGen[bytes | None]:
     pgconn, encoding = connection.pgconn, connection.info.encoding
+    encoding = "utf-8" if encoding == "ascii" else encoding  # as psycopg writes to SQL_ASCII
     encoded = [(_numbered(query, encoding), *_parameters(given, encoding)) for query, given in statements]
     preparing: dict[int, tuple[bytes, bytes]] = {}
     pgconn.enter_pipeline_mode()

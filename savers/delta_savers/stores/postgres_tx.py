@@ -7,7 +7,10 @@ from functools import lru_cache
 from typing import Any
 
 from psycopg import Connection, sql
+from psycopg.abc import Buffer
+from psycopg.adapt import Loader
 from psycopg.errors import UndefinedTable
+from psycopg.pq import Format
 from psycopg.rows import tuple_row
 
 from delta_savers.codec.pieces import Piece, Ref, Span
@@ -101,6 +104,15 @@ def filled(statement: str, schema: str | None, has_task_path: bool) -> str:
     )
 
 
+class _Utf8(Loader):
+    """SQL_ASCII is no encoding at all. There psycopg writes text as UTF-8, but reads it as bytes."""
+
+    format = Format.BINARY
+
+    def load(self, data: Buffer) -> str:
+        return str(data, "utf-8")
+
+
 class PostgresTx(SqlTx):
     def __init__(self, connection: Connection[Any], schema: str | None, has_task_path: bool, prepare: bool) -> None:
         self.connection = connection
@@ -114,6 +126,8 @@ class PostgresTx(SqlTx):
 
     def sql(self, statement: str, *parameters: Any) -> list[Any]:
         cursor = self.connection.cursor(binary=True, row_factory=tuple_row)
+        if self.connection.pgconn.parameter_status(b"client_encoding") == b"SQL_ASCII":
+            cursor.adapters.register_loader("text", _Utf8)
         with self._answered():
             cursor.execute(filled(statement, self._schema, self._has_task_path), parameters, prepare=self._prepare)
         return list(cursor.fetchall()) if cursor.rownumber is not None else []
@@ -160,7 +174,7 @@ class PostgresTx(SqlTx):
         where, parameters = self.where(query, after)
         if query.filter:
             where += " AND metadata @> ?::jsonb"
-            parameters.append(json.dumps(query.filter))
+            parameters.append(json.dumps(query.filter, ensure_ascii=False))
         found = self.sql(
             f"SELECT thread_id, checkpoint_ns, checkpoint_id FROM {{checkpoints}} WHERE {where} "
             "ORDER BY checkpoint_id DESC, thread_id DESC, checkpoint_ns DESC LIMIT ?",
