@@ -3,6 +3,7 @@
 from benchmarks.measure import Case
 
 ALL = ("sqlite", "postgres", "memory")
+_FIRST_TEN = {"turns": 0, "timed": 10, "threads": 100}
 
 
 def _turns(label, target, **settings):
@@ -25,7 +26,7 @@ SPEED = [
     Case("two processes, Redis", 2, "alternating", cache="redis"),
     Case("32 threads, ainvoke", 2, "concurrent", threads=32, timed=10, use_async=True),
     Case("32 threads, thread pool", 2, "concurrent", threads=32, timed=10),
-    Case("first 10 turns", 1.3, turns=0, timed=10, threads=30),
+    Case("first 10 turns", 1.3, **_FIRST_TEN),
     Case("in memory, invoke", 2.5, stores=("memory",)),
     Case("in memory, history", 2.5, "history", stores=("memory",)),
     Case("GatedSaver, no cache", 0.97, gated=True, timed=200),
@@ -54,14 +55,14 @@ UNTUNED = [
     Case("two processes, no cache", 1, "alternating", cache=None),
     Case("durability=sync", 1, durability="sync"),
     Case("durability=exit", 1, durability="exit"),
-    Case("first 10 turns, ainvoke", 1, turns=0, timed=10, threads=30, use_async=True),
-    Case("first 10 turns, compact", 1, turns=0, timed=10, threads=30, compact=True),
-    Case("first 10 turns, compact, ainvoke", 1, turns=0, timed=10, threads=30, compact=True, use_async=True),
-    Case("first 10 turns, durability=sync", 1, turns=0, timed=10, threads=30, durability="sync"),
-    Case("first 10 turns, durability=sync, compact", 1, turns=0, timed=10, threads=30, durability="sync", compact=True),
+    Case("first 10 turns, ainvoke", 1, use_async=True, **_FIRST_TEN),
+    Case("first 10 turns, compact", 1, compact=True, **_FIRST_TEN),
+    Case("first 10 turns, compact, ainvoke", 1, compact=True, use_async=True, **_FIRST_TEN),
+    Case("first 10 turns, durability=sync", 1, durability="sync", **_FIRST_TEN),
+    Case("first 10 turns, durability=sync, compact", 1, durability="sync", compact=True, **_FIRST_TEN),
     Case("given a connection", 1, given=True, stores=("sqlite",)),
-    Case("given a connection, first 10 turns", 1, turns=0, timed=10, threads=30, given=True, stores=("sqlite",)),
-    Case("turns 20 to 30, compact", 1, turns=25, timed=10, threads=20, compact=True),
+    Case("given a connection, first 10 turns", 1, given=True, stores=("sqlite",), **_FIRST_TEN),
+    Case("turns 20 to 30, compact", 1, turns=25, timed=10, threads=50, compact=True),
     Case("turns 50 to 60, compact", 1, turns=55, timed=10, threads=12, compact=True),
     Case("turns 50 to 60, compact, ainvoke", 1, turns=55, timed=10, threads=12, compact=True, use_async=True),
     Case("new saver, compact", 1, "cold_state", compact=True),
