@@ -144,7 +144,8 @@ def assert_same(codec, value):
         with pytest.raises(TypeError):
             codec.dump(value, "it", SLOT)
     else:
-        assert codec.dump(value, "it", SLOT) == expected
+        # The second dump of a long list keeps its blocks, and the third uses them.
+        assert [codec.dump(value, "it", SLOT) for _ in range(3)] == [expected] * 3
         assert_loads_the_same(codec, expected)
 
 

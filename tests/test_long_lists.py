@@ -12,7 +12,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from benchmarks.workloads import transcript
 from delta_cache import bounded, process
 from delta_savers import InMemorySaver
-from delta_savers.codec import lists, turnover
+from delta_savers.codec import lists, memo, turnover
 from delta_savers.codec.lists import BLOCK, READS_FOR_A_TEMPLATE
 from delta_savers.codec.values import Codec
 from tests.conftest import EFFORT
@@ -101,6 +101,15 @@ def test_templates_are_made_once_and_only_for_blocks_that_stay(built, window, te
     for end in range(4 * BLOCK, len(items)):
         codec.load(codec.dump(items[end - window if window else 0 : end], "it", SLOT), SLOT)
     assert len(built) == templates
+
+
+@pytest.mark.parametrize(("threads", "kept"), [(4, 4), (5, 0)])
+def test_more_threads_in_rotation_than_are_remembered_hold_no_blocks(monkeypatch, threads, kept):
+    monkeypatch.setattr(memo, "MAX_THREADS", 4)
+    codec, items = Codec(OFFICIAL), transcript(BLOCK)
+    for number in [*range(threads)] * 3:
+        blob = codec.dump(items, "it", (str(number), "", "messages"))
+    assert round(codec.memos._memos().usage()[1] / len(blob.data)) == kept
 
 
 def long_thread():

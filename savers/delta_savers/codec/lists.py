@@ -33,7 +33,11 @@ def holds_long(data: bytes, start: int) -> bool:
 
 def dump(items: list[Any], slot: Slot, memos: Memos, encode: Callable[[Any], bytes]) -> bytes:
     memo, name = memos.of(slot[0]), _name(slot)
-    known, blocks, parts = memo.blocks.get(name, {}), {}, [wire.array_header(len(items))]
+    if (known := memo.blocks.get(name)) is None:
+        # Among very many threads a memo is dropped before its second use, so the first keeps nothing.
+        memo.blocks[name] = {}
+        return encode(items)
+    blocks, parts = {}, [wire.array_header(len(items))]
     for start in range(0, len(items), BLOCK):
         block = items[start : start + BLOCK]
         mark = messages.fingerprint(block) if len(block) == BLOCK else None

@@ -14,6 +14,7 @@ from delta_savers.codec.pieces import Known
 from delta_savers.codec.templates import Template
 
 MAX_BYTES = 256 * 2**20
+MAX_THREADS = 256
 _SLACK_BYTES = 4096
 
 Sighting = tuple[int, int]
@@ -34,7 +35,7 @@ class Memo:
 
 class Memos:
     def __init__(self) -> None:
-        self._memos: PerProcess[Bounded[Memo]] = PerProcess(partial(Bounded, MAX_BYTES, 4096))
+        self._memos: PerProcess[Bounded[Memo]] = PerProcess(partial(Bounded, MAX_BYTES, MAX_THREADS))
 
     def of(self, thread_id: str) -> Memo:
         memos = self._memos()
