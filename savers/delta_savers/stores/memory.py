@@ -17,7 +17,7 @@ from delta_savers.codec import frames
 from delta_savers.codec.pieces import Piece, Ref, Span
 from delta_savers.codec.wire import Blob
 from delta_savers.mode.marker import STUB, counted, is_delta
-from delta_savers.stores.rows import Key, Query, Row, Store, Summary, Tx, Write, matches, to_write
+from delta_savers.stores.rows import Early, Key, Query, Row, Store, Summary, Tx, Write, matches, to_write
 
 T = TypeVar("T")
 
@@ -75,7 +75,7 @@ class MemoryStore(Store):
                 self.threads.update(before)
                 raise
 
-    def _quickly(self, key: Key, work: Callable[[Tx], T]) -> T:
+    def _quickly(self, key: Key, work: Callable[[Tx], T], early: Early = None) -> T:
         return self.read(work)
 
 

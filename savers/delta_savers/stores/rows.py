@@ -225,12 +225,14 @@ class Store(ABC):
     def try_writes(
         self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch, early: Early
     ) -> Plan[int]:
-        return work(self.blocking, self._quickly, key, lambda tx: tx.try_writes(key, writes, overwrite, rivals, batch))
+        return work(
+            self.blocking, self._quickly, key, lambda tx: tx.try_writes(key, writes, overwrite, rivals, batch), early
+        )
 
     def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> Plan[int]:
         return work(self.blocking, self._quickly, row.key, lambda tx: tx.try_row(row, channels, expected, batch))
 
-    def _quickly(self, key: Key, work: Callable[[Tx], T]) -> T:
+    def _quickly(self, key: Key, work: Callable[[Tx], T], early: Early = None) -> T:
         return self.write([key.thread_id], work)
 
     def enable_pieces(self) -> None:  # noqa: B027

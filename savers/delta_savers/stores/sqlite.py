@@ -112,13 +112,15 @@ class SqliteStore(Store):
     ) -> Plan[int]:
         if self._connections.owned and (entries := guarded.writes(key, writes, rivals, batch)).fit():
             return len(writes) if (yield self._queued, (entries, early), None) else 0
-        in_steps = self._on_connection(lambda tx: tx.try_writes(key, writes, overwrite, rivals, batch))
-        return cast(int, (yield self._queued, (in_steps, early), None))
+        return (yield from super().try_writes(key, writes, overwrite, rivals, batch, early))
 
     def try_row(self, row: Row, channels: Sequence[str], expected: int, batch: Batch) -> Plan[int]:
         if self._connections.owned and (entries := guarded.row(row, channels, expected, batch)).fit():
             return work(True, self._queued, entries)
-        return work(True, self._queued, self._on_connection(lambda tx: tx.try_row(row, channels, expected, batch)))
+        return super().try_row(row, channels, expected, batch)
+
+    def _quickly(self, key: Key, work: Callable[[Tx], T], early: Early = None) -> T:
+        return cast(T, self._queued(self._on_connection(work), early))
 
     def _queued(self, work: commits.Work, early: Early = None) -> Any:
         try:
