@@ -129,7 +129,7 @@ class RedisCache(Cache):
             return _NOTHING
         records = dict(zip(reply[1::2], reply[2::2], strict=True))
         if long := [name for name, record in records.items() if record is None]:
-            fetched = self._call("HMGET", f"{self.key_prefix}:{key}", "lease", *long)
+            fetched = self._call("HMGET", self._prefixed(key), "lease", *long)
             if fetched is _FAILED or fetched[0] != reply[0]:
                 return _NOTHING
             records.update(zip(long, fetched[1:], strict=True))
@@ -165,14 +165,17 @@ class RedisCache(Cache):
 
     def _purge(self, key: str) -> bool:
         self._owed.discard(key)
-        done = self._call("DEL", f"{self.key_prefix}:{key}") is not _FAILED
+        done = self._call("DEL", self._prefixed(key)) is not _FAILED
         if not done and len(self._owed) < _MAX_OWED:
             self._owed.add(key)
             keep_swept(self)
         return done
 
+    def _prefixed(self, key: str) -> str:
+        return f"{self.key_prefix}:{key}"
+
     def _run(self, script: str, key: str, *args: object) -> Any:
-        return self._call("EVAL", script, 1, f"{self.key_prefix}:{key}", *args)
+        return self._call("EVAL", script, 1, self._prefixed(key), *args)
 
     def _call(self, *command: object) -> Any:
         if time.monotonic() < self._paused_until:
