@@ -1,29 +1,58 @@
 """Every private LangGraph name that we use. tests/test_upstream.py fails when one moves or changes."""
 
+import inspect
 import re
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
 from langgraph._internal._config import recast_checkpoint_ns
 from langgraph._internal._constants import NULL_TASK_ID
-from langgraph.checkpoint.serde import jsonplus
-from langgraph.checkpoint.serde.types import _DeltaSnapshot, _Transcript, _TranscriptRef, _TranscriptWrite
+from langgraph._internal._typing import MISSING
+from langgraph.channels.base import BaseChannel
+from langgraph.channels.delta import DeltaChannel
+from langgraph.checkpoint.base import DeltaChannelHistory
+from langgraph.checkpoint.serde import jsonplus, types
+from langgraph.graph import add_messages
 from langgraph.pregel import Pregel
-from langgraph.pregel._checkpoint import _replay, channels_from_checkpoint, put_writes_accepts_task_path
-from langgraph.pregel._messages import _is_add_messages
+from langgraph.pregel._checkpoint import channels_from_checkpoint
 
-__all__ = ["NULL_TASK_ID", "channels_from_checkpoint", "recast_checkpoint_ns"]
+__all__ = ["MISSING", "NULL_TASK_ID", "channels_from_checkpoint", "recast_checkpoint_ns"]
 
-DeltaSnapshot = _DeltaSnapshot
-Transcript = _Transcript
-TranscriptRef = _TranscriptRef
-TranscriptWrite = _TranscriptWrite
+DeltaSnapshot = types._DeltaSnapshot
+
+if TYPE_CHECKING:
+    Transcript = types._Transcript
+    TranscriptRef = types._TranscriptRef
+    TranscriptWrite = types._TranscriptWrite
+else:
+    # Where langgraph-checkpoint predates transcripts, these are classes that no value has.
+    Transcript, TranscriptRef, TranscriptWrite = (
+        getattr(types, name, type(name, (), {})) for name in ("_Transcript", "_TranscriptRef", "_TranscriptWrite")
+    )
 
 MSGPACK_OPTIONS = jsonplus._option
 msgpack_default = jsonplus._msgpack_default
-is_add_messages = _is_add_messages
-takes_task_path = put_writes_accepts_task_path
-replay = _replay
+
+
+def is_add_messages(reducer: object) -> bool:
+    """Called with no messages, `add_messages` returns a partial of the function that it wraps."""
+    return reducer is add_messages or (isinstance(reducer, partial) and reducer.func is cast(Any, add_messages)().func)
+
+
+def takes_task_path(put_writes: Callable[..., Any]) -> bool:
+    return "task_path" in inspect.signature(put_writes).parameters
+
+
+def replay(spec: BaseChannel[Any, Any, Any], history: DeltaChannelHistory) -> BaseChannel[Any, Any, Any]:
+    """The channel as LangGraph rebuilds it from a history."""
+    channel = spec.from_checkpoint(history.get("seed", MISSING))
+    if isinstance(channel, DeltaChannel):
+        channel.replay_writes(history["writes"])
+    else:
+        for _, _, write in history["writes"]:
+            channel.update([write])
+    return channel
 
 
 def ext_hook(serde: jsonplus.JsonPlusSerializer) -> Callable[[int, bytes], Any] | None:
