@@ -112,25 +112,42 @@ def test_threads_that_the_cache_turns_away_read_the_same():
     assert [read(app, "c") for _ in range(2)] == [said] * 2 and len(said) == 6 and saver.stats()["hits"] == 1
 
 
-def test_editing_a_message_in_place_never_changes_a_saved_checkpoint(db, cache):
-    def vandal(state):
-        for message in state["messages"][:-1]:
-            message.content = "scribbled"
-            message.additional_kwargs["scribbled"] = True
-            for call in getattr(message, "tool_calls", ()):
-                call["args"]["nested"].append(1)
-        return {"messages": [AIMessage("ok", tool_calls=[{"name": "f", "args": {"nested": []}, "id": "1"}])]}
+def calling(name):
+    return AIMessage("ok", id=name, tool_calls=[{"name": "f", "args": {"nested": []}, "id": name}])
 
-    app, cold = db.open(cache=cache).attach(line(vandal)), db.open(cache=None).attach(line(vandal))
+
+def scribble(messages):
+    for message in messages:
+        message.content = "scribbled"
+        message.additional_kwargs["scribbled"] = True
+        for call in getattr(message, "tool_calls", ()):
+            call["args"]["nested"].append(1)
+
+
+def shown(snapshot):
+    return [repr(vars(message)) for message in snapshot.values["messages"]]
+
+
+def vandal(state):
+    scribble(state["messages"][:-1])
+    return {"messages": [calling(f"re:{len(state['messages'])}")]}
+
+
+@pytest.mark.parametrize("earlier", [0, 130])
+def test_editing_a_message_in_place_never_changes_a_saved_checkpoint(db, cache, earlier):
+    """A long list is copied in blocks of 32 once it has been read a few times, so each head is read many times."""
+    app, cold = (db.open(cache=each, snapshot_frequency=5).attach(line(vandal)) for each in (cache, None))
+    app.update_state(thread(), {"messages": [calling(str(number)) for number in range(earlier)]}, "n0")
     saved = {}
-    for turn in range(14):
-        vandal(app.invoke(say(str(turn)), thread(), durability="sync"))
-        head = app.get_state(thread())
-        saved[head.config["configurable"]["checkpoint_id"]] = repr(head.values)
-        vandal(head.values)
+    for turn in range(6):
+        scribble(app.invoke(say(str(turn)), thread(), durability="sync")["messages"])
+        for _ in range(6):
+            head = app.get_state(thread())
+            assert shown(head) == saved.setdefault(head.config["configurable"]["checkpoint_id"], shown(head))
+            scribble(head.values["messages"])
+    assert len(read(app)) == earlier + 12
     for reader in (app, cold):
-        states = history(reader)
-        assert {checkpoint_id: repr(states[checkpoint_id]) for checkpoint_id in saved} == saved
+        assert {each: shown(reader.get_state(thread(checkpoint_id=each))) for each in saved} == saved
 
 
 @pytest.mark.parametrize("mode", ["full", "delta"])
