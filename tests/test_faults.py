@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from tests.conftest import LONG
 from tests.support import servers, workers
 from tests.support.databases import Database
 from tests.support.graphs import contents, echo, history, line, long_text, read, talk, thread
+from tests.support.tripwires import tripwire
 
 
 @pytest.fixture(scope="module")
@@ -38,14 +40,18 @@ def breakable(own_postgres, compact):
 
 @pytest.mark.timeout(0 if LONG else 300)
 def test_a_killed_writer_loses_no_acknowledged_checkpoint(disk):
+    """Half of the kills land inside a write. The rest land anywhere, such as in a commit."""
     chance = random.Random(1)
     for kill in range(200 if LONG else 8):
-        name, mode = str(kill), chance.choice(["delta", "delta", "full"])
-        process, pipe = workers.start(workers.write_until_killed, disk, name, mode)
-        acknowledged = [pipe.recv()]
-        time.sleep(chance.uniform(0, 0.15))
-        process.kill()
-        process.join()
+        name, mode, inside = str(kill), chance.choice(["delta", "delta", "full"]), kill % 2
+        with tripwire(disk, stop_at=chance.randrange(40, 140) if inside else None) as wire:
+            process, pipe = workers.start(workers.write_until_killed, disk, name, mode, wire.changes)
+            acknowledged = [pipe.recv()]
+            if inside:
+                wire.wait()
+            else:
+                time.sleep(chance.uniform(0, 0.15))
+            kill_running(process)
         with disk.open(mode) as saver:
             states = history(app := saver.attach(line(echo)), name)
             assert {*acknowledged, *workers.received(pipe)} <= states.keys()
@@ -56,25 +62,48 @@ def test_a_killed_writer_loses_no_acknowledged_checkpoint(disk):
             assert saver.verify([name]) == []
 
 
-@pytest.mark.parametrize("operation", ["convert", "prune", "repack", "delete", "copy"])
-def test_a_killed_operation_happens_whole_or_not_at_all(disk, operation):
-    saver, chance = disk.open(cache=None), random.Random(1)
+def kill_running(process):
+    process.kill()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("operation", workers.OPERATIONS)
+def test_an_operation_killed_after_it_changed_rows_happens_whole_or_not_at_all(disk, operation):
+    saver = disk.open(cache=None)
     talk(app := saver.attach(line(echo)), 8, words=long_text)
     whole = list(history(app).items())
-    for _ in range(30 if LONG else 3):
+
+    def make_victim():
         saver.delete_thread("victim")
-        saver.copy_thread("t", "victim")
-        process, pipe = workers.start(workers.operate_until_killed, disk, operation)
-        pipe.recv()
-        time.sleep(chance.uniform(0, 0.08 if operation in ("convert", "repack") else 0.015))
-        process.kill()
-        process.join()
-        # Postgres may still be committing what the dead process sent; a write waits for that.
-        saver.base.database.write("victim", lambda _: None)
-        done = {"prune": whole[:2], "delete": [], "copy": []}.get(operation, whole)
-        assert list(history(app, "victim").items()) in (whole, done)
-        assert len({"counters_since_delta_snapshot" in t.metadata for t in saver.list(thread("victim"), limit=4)}) <= 1
+        if operation != "copy":
+            saver.copy_thread("t", "victim")
+
+    def assert_done():
+        assert list(history(app, "victim").items()) == {"prune": whole[:2], "delete": []}.get(operation, whole)
+        assert saver.thread_mode("victim") == {"convert": "full", "delete": None}.get(operation, "delta")
         assert saver.verify() == []
+        if operation == "repack" and disk.compact:
+            assert not disk.sql("SELECT 1 FROM delta_pieces WHERE thread_id = 'victim'")
+
+    make_victim()
+    with tripwire(disk, stop_at=None) as wire:
+        workers.start(workers.operate, disk, operation, wire.changes)[0].join()
+        last = wire.count()
+    assert_done()
+    assert last > 20
+    for row in range(2, last + 1, 3) if LONG else (last // 2, last):
+        make_victim()
+        before = disk.dump()
+        with tripwire(disk, stop_at=row) as wire:
+            process, _ = workers.start(workers.operate, disk, operation, wire.changes)
+            wire.wait()
+            kill_running(process)
+        # Postgres finishes an operation that was sent together with its commit.
+        if disk.kind == "sqlite" or disk.dump() == before:
+            assert disk.dump() == before
+            workers.OPERATIONS[operation](saver, disk.compact)
+        assert_done()
 
 
 def end_connections(server):

@@ -8,7 +8,7 @@ import resource
 import signal
 
 from benchmarks.workloads import WORKLOADS, fingerprint
-from delta_savers import StorageError
+from delta_savers import PostgresSaver, SqliteSaver, StorageError
 from tests.support.databases import Database
 from tests.support.graphs import echo, line, long_text, read, talk, thread
 
@@ -41,28 +41,29 @@ def received(pipe):
         return items
 
 
-def write_until_killed(database, pipe, name, mode):
-    saver = database.open(mode, snapshot_frequency=5)
-    put = saver.put
+def write_until_killed(database, pipe, name, mode, changes):
+    class Acknowledging(SqliteSaver if database.kind == "sqlite" else PostgresSaver):
+        def put(self, *args):
+            pipe.send((config := super().put(*args))["configurable"]["checkpoint_id"])
+            return config
 
-    def acknowledged(*args):
-        pipe.send((config := put(*args))["configurable"]["checkpoint_id"])
-        return config
-
-    saver.put = acknowledged
+    changes.watch_sqlite()
+    saver = Acknowledging(database.address, mode=mode, compact=database.compact, snapshot_frequency=5)
     talk(saver.attach(line(echo)), 10_000, name, words=long_text)
 
 
-def operate_until_killed(database, pipe, operation):
-    saver = database.open()
-    pipe.send("ready")
-    {
-        "convert": lambda: saver.convert("victim", line(echo)),
-        "prune": lambda: saver.prune(["victim"], keep_last=2),
-        "repack": lambda: saver.repack("victim", not database.compact),
-        "delete": lambda: saver.delete_thread("victim"),
-        "copy": lambda: (saver.delete_thread("victim"), saver.copy_thread("t", "victim")),
-    }[operation]()
+OPERATIONS = {
+    "convert": lambda saver, compact: saver.convert("victim", line(echo)),
+    "prune": lambda saver, compact: saver.prune(["victim"], keep_last=2),
+    "repack": lambda saver, compact: saver.repack("victim", not compact),
+    "delete": lambda saver, compact: saver.delete_thread("victim"),
+    "copy": lambda saver, compact: saver.copy_thread("t", "victim"),
+}
+
+
+def operate(database, pipe, operation, changes):
+    changes.watch_sqlite()
+    OPERATIONS[operation](database.open(), database.compact)
 
 
 def converse(database, pipe, name, turns):
