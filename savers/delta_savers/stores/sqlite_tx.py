@@ -18,7 +18,7 @@ CREATE_PIECES = f"""CREATE TABLE IF NOT EXISTS {PIECES} (
     PRIMARY KEY (thread_id, chain, seq))"""
 
 # The official saver lets NaN into metadata, which SQLite's JSON functions refuse.
-_METADATA = "iif(json_valid(CAST(c.metadata AS TEXT)), CAST(c.metadata AS TEXT), NULL)"
+_METADATA = "CASE WHEN json_valid(CAST(c.metadata AS TEXT)) THEN CAST(c.metadata AS TEXT) END"
 _COUNTERS = f"json_each({_METADATA}, '$.{COUNTERS}')"
 PUT_ROW = """INSERT OR REPLACE INTO checkpoints
     (thread_id, checkpoint_ns, checkpoint_id, parent_checkpoint_id, type, checkpoint, metadata)"""
@@ -39,9 +39,10 @@ def _rows_at(where: str, value: str = "value") -> str:
         UNION ALL SELECT {_WRITE_COLUMNS}, {value} FROM {where % "writes"}"""
 
 
-_CHILDREN = delta_children("?1", "?2", "?3", "SELECT value FROM json_each(?4)")
-_IN_NAMESPACE = "WHERE thread_id = ?1 AND checkpoint_ns = ?2"
-_ONE = _rows_at(f"%s {_IN_NAMESPACE} AND checkpoint_id = ?3")
+# Parameters that repeat are named: early releases of Python 3.12 warn about numbered ones.
+_CHILDREN = delta_children(":thread_id", ":ns", ":id", "SELECT value FROM json_each(:channels)")
+_IN_NAMESPACE = "WHERE thread_id = :thread_id AND checkpoint_ns = :ns"
+_ONE = _rows_at(f"%s {_IN_NAMESPACE} AND checkpoint_id = :id")
 _LATEST = _rows_at(
     f"%s {_IN_NAMESPACE} AND checkpoint_id = (SELECT max(checkpoint_id) FROM checkpoints {_IN_NAMESPACE})"
 )
@@ -50,16 +51,16 @@ _PICKED = "picked(thread_id, checkpoint_ns, checkpoint_id) AS"
 _EACH_PICKED = "picked CROSS JOIN %s USING (thread_id, checkpoint_ns, checkpoint_id)"
 _MANY = f"""WITH {_PICKED} (
     SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]'), json_extract(value, '$[2]')
-    FROM json_each(?)) {_rows_at(_EACH_PICKED)}"""
+    FROM json_each(:keys)) {_rows_at(_EACH_PICKED)}"""
 # The walk for a channel goes on while the counters name it, which they do until its snapshot.
 _CHAIN = f"""WITH RECURSIVE walk(channel, id) AS (
-        SELECT value, ?3 FROM json_each(?4)
+        SELECT value, :id FROM json_each(:channels)
         UNION
         SELECT walk.channel, c.parent_checkpoint_id FROM walk CROSS JOIN checkpoints c
-        WHERE c.thread_id = ?1 AND c.checkpoint_ns = ?2 AND c.checkpoint_id = walk.id
-        AND (walk.id = ?3 OR EXISTS (SELECT 1 FROM {_COUNTERS} WHERE key = walk.channel))
-    ), {_PICKED} (SELECT DISTINCT ?1, ?2, id FROM walk)
-    {_rows_at(_EACH_PICKED, "iif(channel IN (SELECT value FROM json_each(?4)), value, NULL)")}"""
+        WHERE c.thread_id = :thread_id AND c.checkpoint_ns = :ns AND c.checkpoint_id = walk.id
+        AND (walk.id = :id OR EXISTS (SELECT 1 FROM {_COUNTERS} WHERE key = walk.channel))
+    ), {_PICKED} (SELECT DISTINCT :thread_id, :ns, id FROM walk)
+    {_rows_at(_EACH_PICKED, "CASE WHEN channel IN (SELECT value FROM json_each(:channels)) THEN value END")}"""
 
 
 @lru_cache(256)
@@ -85,7 +86,9 @@ class SqliteTx(SqlTx):
         self._has_task_path = has_task_path
 
     def sql(self, statement: str, *parameters: Any) -> list[Any]:
-        return self._cursor.execute(_filled(statement, self._has_task_path), parameters).fetchall()
+        """A statement with named parameters takes them as one dict."""
+        bound = parameters[0] if parameters and isinstance(parameters[0], dict) else parameters
+        return self._cursor.execute(_filled(statement, self._has_task_path), bound).fetchall()
 
     def sql_many(self, statement: str, parameters: Iterable[Sequence[Any]]) -> int:
         return self._cursor.executemany(_filled(statement, self._has_task_path), parameters).rowcount
@@ -99,9 +102,9 @@ class SqliteTx(SqlTx):
             tables["{pieces}"] = "chain, seq, type, blob"
         return tables
 
-    def _rows(self, statement: str, *parameters: Any) -> list[Row]:
+    def _rows(self, statement: str, **parameters: Any) -> list[Row]:
         rows: dict[tuple[str, ...], Row] = {}
-        for columns in self.sql(statement, *parameters):
+        for columns in self.sql(statement, parameters):
             idx, first, second, channel, kind, data = columns[3:]
             if idx is None:
                 rows[columns[:3]] = Row(Key(*columns[:3]), first, _text(second), Blob(kind, data), {}, [])
@@ -110,13 +113,13 @@ class SqliteTx(SqlTx):
         return list(rows.values())
 
     def get(self, key: Key) -> Row | None:
-        return next(iter(self._rows(_ONE, *key) if key.id else self._rows(_LATEST, *key[:2])), None)
+        return next(iter(self._rows(_ONE if key.id else _LATEST, **key._asdict())), None)
 
     def rows(self, keys: Sequence[Key]) -> list[Row]:
-        return self._rows(_MANY, json_list(keys))
+        return self._rows(_MANY, keys=json_list(keys))
 
     def chain(self, key: Key, channels: Sequence[str]) -> list[Row]:
-        return self._rows(_CHAIN, *key, json_list(channels))
+        return self._rows(_CHAIN, **key._asdict(), channels=json_list(channels))
 
     def keys(self, query: Query, after: Key | None, limit: int) -> list[Key]:
         where, parameters = self.where(query, after)
@@ -135,7 +138,8 @@ class SqliteTx(SqlTx):
             found.close()
 
     def delta_children(self, key: Key, channels: Sequence[str]) -> list[str]:
-        return [checkpoint_id for (checkpoint_id,) in self.sql(_CHILDREN, *key, json_list(channels))]
+        found = self.sql(_CHILDREN, {**key._asdict(), "channels": json_list(channels)})
+        return [checkpoint_id for (checkpoint_id,) in found]
 
     def put_row(self, row: Row, overwrite: bool = False) -> None:
         self.sql(f"{PUT_ROW} VALUES (?, ?, ?, ?, ?, ?, ?)", *row.key, row.parent_id, *row.body, row.metadata.encode())
