@@ -11,6 +11,7 @@ from delta_savers import (
     CheckpointModeReconfigurationError,
     DatabaseConfig,
     InMemorySaver,
+    RedisCache,
     SettingError,
     StorageError,
     delta_messages,
@@ -20,10 +21,20 @@ from delta_savers import (
     open_saver,
 )
 from delta_savers.config import load
-from tests.support.graphs import echo, line, talk
-from tests.support.servers import free_port
+from tests.support.graphs import Awaited, echo, line, read, talk
+from tests.support.servers import Redis, free_port, redis_cluster, wait_until
 
 CLEAN = "database:\n  checkpoint_channel_mode: delta\n  checkpoint_delta:\n    snapshot_frequency: 25\n"
+CLUSTER = CLEAN + "  checkpoint_cache:\n    type: redis\n    redis_cluster: true\n    redis_url: {}\n"
+BOTH = """
+database:
+  backend: postgres
+  postgres_url: {}
+  command_timeout: 10
+checkpointer:
+  type: postgres
+  connection_string: {}
+"""
 
 
 @pytest.fixture
@@ -50,6 +61,7 @@ def saved(tmp_path, monkeypatch):
         CLEAN + "  checkpoint_cache:\n  backend:\n",
         CLEAN + "  echo_sql: true\n  pool_recycle: 1\n  command_timeout: 1\n  checkpoint_graph_cache: {size: 1}\n",
         "models:\n- api_key: $NOT_SET\ncheckpointer:\n" + CLEAN,
+        CLEAN + "checkpointer: {type: SQLite, connection_string: ./.deer-flow/data/deerflow.db}",
     ],
 )
 def test_a_file_as_people_save_it_equals_a_clean_one(saved, text):
@@ -78,6 +90,19 @@ def test_a_file_with_no_section_opens_deerflows_sqlite_file(saved, text, tmp_pat
         ("database: {postgres_url: $NOT_SET}", r"postgres_url is \$NOT_SET"),
         ("database: {checkpoint_delta_snapshot_frequency: 5}", "use database.checkpoint_delta.snapshot_frequency"),
         ("checkpointer: {type: sqlite}", "checkpointer.*use the database section"),
+        (CLEAN + "checkpointer: {type: memory}", "checkpointer.type is memory, but database.backend is sqlite"),
+        (CLEAN + "checkpointer: {type: sqlite}", r"checkpointer.connection_string.*deerflow\.db.*database.sqlite_dir"),
+        (CLEAN + "checkpointer: {connection_string: a.db}", "checkpointer.type: Field required"),
+        (CLEAN + "checkpointer: sqlite", "checkpointer must hold"),
+        (CLEAN + "checkpointer: {type: memory, type: sqlite}", "type is set twice"),
+        (BOTH.format("postgres:///a", "postgres:///b"), "checkpointer.connection_string.*database.postgres_url"),
+        (
+            BOTH.format("postgres:///a", "postgres:///a") + "  postgres_schema: other",
+            "checkpointer.postgres_schema.*database.postgres_schema",
+        ),
+        (CLUSTER.format("redis://127.0.0.1/1"), "redis_url.*database 0"),
+        (CLUSTER.format("unix:///redis.sock"), "redis_url.*rediss://"),
+        (CLUSTER.format("redis://127.0.0.1?nonsense=1"), "redis_url.*not valid"),
         ("database:\ncheckpoint_channel_mode: delta", "indented"),
         ("databse:\n  checkpoint_channel_mode: delta", "under 'databse'"),
         (CLEAN + "database:\n  backend: sqlite", "line 5: database is set twice"),
@@ -104,6 +129,49 @@ def test_postgres_and_redis_come_from_the_environment(saved, new_database, redis
         talk(saver.attach(line(echo)), 2)
         assert (saver.stats()["hits"], saver.status()["cache"], saver.status()["compact"]) == (1, "redis", True)
     assert postgres.sql("SELECT count(*) FROM checkpoints") == [(6,)]
+
+
+def test_both_sections_may_name_one_database(saved, new_database, monkeypatch):
+    postgres = new_database("postgres")
+    monkeypatch.setenv("DATABASE_URL", postgres.address)
+    with from_config(saved(BOTH.format("$DATABASE_URL", "$DATABASE_URL"))) as saver:
+        said = talk(saver.attach(line(echo)), 2)
+    assert read(line(echo, checkpointer=postgres.official())) == said
+    assert load(saved(BOTH.format("postgresql+asyncpg:///a", "postgres:///a"))).postgres_url.endswith("asyncpg:///a")
+
+
+def test_a_saver_closes_the_cache_that_its_config_made_and_no_other(saved):
+    with Redis() as server:
+        path = saved(CLEAN + f"  checkpoint_cache:\n    type: redis\n    redis_url: {server.url}")
+        with from_config(path) as saver:
+            talk(saver.attach(line(echo)), 2)
+            assert len(server.client.client_list()) > 1
+        wait_until(lambda: len(server.client.client_list()) == 1, "the cache to disconnect", 10)
+        given = RedisCache(f"{server.url}?client_name=given")
+        with from_config(path, cache=given) as saver:
+            talk(saver.attach(line(echo)), 2, "other")
+        assert "given" in [client["name"] for client in server.client.client_list()]
+        given.close()
+
+
+def test_a_config_names_a_redis_cluster_by_one_node_which_may_be_down_at_first(saved, monkeypatch):
+    def connections():
+        return [client for node in nodes for client in node.client.client_list() if client["name"] == "saver"]
+
+    monkeypatch.setattr("delta_cache.redis.PAUSE_SECONDS", 0)
+    with redis_cluster() as nodes:
+        nodes[0].stop()
+        with from_config(saved(CLUSTER.format(f"{nodes[0].url}?client_name=saver"))) as saver:
+            app = saver.attach(line(echo))
+            assert talk(app, 2) == read(app)
+            assert saver.stats()["errors"] and not saver.stats()["hits"]
+            nodes[0].start()
+            wait_until(lambda: nodes[0].client.cluster("INFO")["cluster_state"] == "ok", "the node to rejoin")
+            wait_until(lambda: read(app) and saver.stats()["hits"], "a cache hit")
+            for name in map(str, range(40)):
+                assert talk(Awaited(app), 1, name) == read(app, name)
+            assert all(node.client.dbsize() for node in nodes) and connections()
+        wait_until(lambda: not connections(), "the cache to disconnect", 10)
 
 
 def test_no_entries_means_no_cache_layer():
@@ -170,6 +238,8 @@ def test_an_unreachable_or_malformed_url_never_shows_its_password(url, saved, ca
         lambda: open_saver(url),
         lambda: open_saver("memory://", cache=url),
         lambda: from_config(saved(section)),
+        lambda: from_config(saved(BOTH.format("postgresql:///other", url))),
+        lambda: from_config(saved(CLUSTER.format(url))),
         lambda: from_config(saved(section.replace("url: ", "url: ["))),
         lambda: from_config(saved(section.replace("postgres_url", "postgres_uri"))),
     ]:

@@ -5,12 +5,13 @@ import re
 from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from delta_cache import Cache, MemoryCache, RedisCache
+from delta_cache.redis_cluster import RedisClusterCache
 from delta_savers.errors import SettingError
 from delta_savers.mode import freeze
 from delta_savers.mode.gate import GatedSaver
@@ -20,6 +21,7 @@ from delta_savers.savers import DEFAULT_POOL_SIZE, InMemorySaver, PostgresSaver,
 
 _IGNORED = ("echo_sql", "pool_recycle", "command_timeout", "checkpoint_graph_cache")
 _REDIS_VARIABLES = ("DEER_FLOW_CHECKPOINT_CACHE_REDIS_URL", "REDIS_URL")
+_SQLITE_FILE = "deerflow.db"
 _RENAMED = {
     "checkpointer": "the database section (backend, sqlite_dir, postgres_url)",
     "checkpoint_delta_snapshot_frequency": "database.checkpoint_delta.snapshot_frequency",
@@ -34,6 +36,7 @@ def _not_a_flag(value: Any) -> Any:
 
 _word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 _Number = Annotated[int, BeforeValidator(_not_a_flag)]
+_Backend = Annotated[Literal["memory", "sqlite", "postgres"], _word]
 
 
 class _Section(BaseModel):
@@ -56,6 +59,9 @@ class _Section(BaseModel):
         return {key: _from_environment(key, value) for key, value in given.items() if value is not None}
 
 
+_S = TypeVar("_S", bound=_Section)
+
+
 def _from_environment(key: str, value: Any) -> Any:
     if not (isinstance(value, str) and (named := re.fullmatch(r"\$(\w+)|\$\{(\w+)\}", value.strip()))):
         return value
@@ -76,6 +82,7 @@ class CacheConfig(_Section):
     ttl_seconds: _Number = Field(default=86400, ge=0)
     key_prefix: str = ""
     redis_url: str = Field(default="", repr=False)
+    redis_cluster: bool = False
 
     def open(self) -> Cache | None:
         if self.max_entries == 0:
@@ -85,8 +92,9 @@ class CacheConfig(_Section):
         if not (url := next(filter(None, (self.redis_url, *map(os.environ.get, _REDIS_VARIABLES))), None)):
             variables = " or ".join(_REDIS_VARIABLES)
             raise SettingError(f"A Redis cache needs database.checkpoint_cache.redis_url, or {variables} set")
+        kind = RedisClusterCache if self.redis_cluster else RedisCache
         try:
-            return RedisCache(url.strip(), self.ttl_seconds, **({"key_prefix": p} if (p := self.key_prefix) else {}))
+            return kind(url.strip(), self.ttl_seconds, **({"key_prefix": p} if (p := self.key_prefix) else {}))
         except ValueError as error:
             raise SettingError(f"database.checkpoint_cache.redis_url: {error}") from None
 
@@ -94,7 +102,7 @@ class CacheConfig(_Section):
 class DatabaseConfig(_Section):
     """The `database:` section. docs/configuration.md lists the keys."""
 
-    backend: Annotated[Literal["memory", "sqlite", "postgres"], _word] = "memory"
+    backend: _Backend = "memory"
     checkpoint_channel_mode: Annotated[Mode, _word] = "full"
     checkpoint_delta: DeltaConfig = DeltaConfig()
     checkpoint_cache: CacheConfig = CacheConfig()
@@ -111,17 +119,53 @@ class DatabaseConfig(_Section):
         options: dict[str, Any] = {
             "mode": self.checkpoint_channel_mode,
             "snapshot_frequency": self.checkpoint_delta.snapshot_frequency,
-            "cache": overrides["cache"] if "cache" in overrides else self.checkpoint_cache.open(),
             "compact": self.checkpoint_compact,
             **overrides,
         }
+        if "cache" in overrides:
+            return self._saver(options)
+        saver = self._saver({**options, "cache": self.checkpoint_cache.open()})
+        saver._owns_cache = True
+        return saver
+
+    def _saver(self, options: dict[str, Any]) -> GatedSaver:
         if self.backend == "memory":
             return InMemorySaver(**options)
         if self.backend == "sqlite":
-            return SqliteSaver(Path(self.sqlite_dir, "deerflow.db"), **options)
+            return SqliteSaver(Path(self.sqlite_dir, _SQLITE_FILE), **options)
         if not self.postgres_url:
             raise SettingError("database.backend is postgres, but database.postgres_url is not set")
         return PostgresSaver(self.postgres_url, schema=self.postgres_schema, pool_size=self.pool_size, **options)
+
+
+class _CheckpointerConfig(_Section):
+    """DeerFlow's older section. Where a file has both, DeerFlow keeps checkpoints in the database that this names."""
+
+    type: _Backend
+    connection_string: str = Field(default="", repr=False)
+    postgres_schema: str = ""
+
+    def disagreement(self, database: DatabaseConfig) -> str | None:
+        if self.type != database.backend:
+            return f"checkpointer.type is {self.type}, but database.backend is {database.backend}"
+        if self.type == "sqlite":
+            ours = Path(database.sqlite_dir, _SQLITE_FILE)
+            if _real_path(self.connection_string) != _real_path(ours):
+                return f"checkpointer.connection_string is not {ours}, the file in database.sqlite_dir"
+        if self.type == "postgres":
+            if _without_scheme(self.connection_string) != _without_scheme(database.postgres_url):
+                return "checkpointer.connection_string differs from database.postgres_url"
+            if self.postgres_schema != database.postgres_schema:
+                return "checkpointer.postgres_schema differs from database.postgres_schema"
+        return None
+
+
+def _real_path(path: str | Path) -> str:
+    return os.path.realpath(os.path.expanduser(path))
+
+
+def _without_scheme(url: str) -> str:
+    return re.sub(r"(?i)^postgres(ql)?(\+\w+)?://", "", url.strip())
 
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | DatabaseConfig
@@ -168,7 +212,7 @@ def _refuse_repeats(path: Path, node: Any, top: bool = False) -> None:
     """YAML keeps the last of two equal keys without a word."""
     seen = set()
     for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
-        if not top or key.value == "database":
+        if not top or key.value in ("database", "checkpointer"):
             if str(key.value) in seen:
                 raise SettingError(f"{path}, line {key.start_mark.line + 1}: {key.value} is set twice")
             seen.add(str(key.value))
@@ -179,19 +223,29 @@ def _parse(document: Any, where: str) -> DatabaseConfig:
     if not isinstance(document, Mapping):
         raise SettingError(f"{where}expected sections such as `database:`, not a {type(document).__name__}")
     for key, value in document.items():
-        if key in _RENAMED and value is not None:
+        beside_database = key == "checkpointer" and document.get("database")
+        if key in _RENAMED and value is not None and not beside_database:
             raise SettingError(f"{where}{key} is an older spelling; use {_RENAMED[key]}")
         if key in DatabaseConfig.model_fields and key != "backend":
             raise SettingError(f"{where}{key} must be indented under `database:`")
         if key != "database" and isinstance(value, Mapping) and "checkpoint_channel_mode" in value:
             raise SettingError(f"{where}checkpoint_channel_mode is under {key!r}; it belongs under `database:`")
-    section = document.get("database") or {}
+    database = _section(DatabaseConfig, "database", document, where, backend="sqlite")
+    if document.get("checkpointer") is not None:
+        older = _section(_CheckpointerConfig, "checkpointer", document, where)
+        if disagreement := older.disagreement(database):
+            raise SettingError(f"{where}{disagreement}. Make both sections name the database that holds the threads.")
+    return database
+
+
+def _section(model: type[_S], name: str, document: Mapping[str, Any], where: str, **defaults: str) -> _S:
+    section = document.get(name) or {}
     if not isinstance(section, Mapping):
-        raise SettingError(f"{where}database must hold `key: value` lines, with a space after each colon")
+        raise SettingError(f"{where}{name} must hold `key: value` lines, with a space after each colon")
     try:
-        return DatabaseConfig.model_validate({**section, "backend": section.get("backend") or "sqlite"})
+        return model.model_validate({**section, **{key: section.get(key) or value for key, value in defaults.items()}})
     except ValidationError as error:
         first = error.errors()[0]
-        key = ".".join(("database", *map(str, first["loc"])))
+        key = ".".join((name, *map(str, first["loc"])))
         found = f", not {first['input']!r}" if re.fullmatch(r"[\w .+-]{1,40}", str(first["input"])) else ""
         raise SettingError(f"{where}{key}: {first['msg'].removeprefix('Value error, ')}{found}") from None
