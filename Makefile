@@ -1,8 +1,11 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.12
 BIN := .venv/bin
+OLDEST := .venv-oldest
+PROJECT := --editable ".[postgres,redis,prometheus,otel]"
 ARGS ?=
 
-.PHONY: demo test test-long lint bench servers clean
+.PHONY: demo test test-long test-oldest lint bench servers clean
 
 demo: .venv/demo-installed
 	$(BIN)/python -m examples.demo
@@ -12,6 +15,9 @@ test: lint servers
 
 test-long: .venv/dev-installed servers
 	LONG_TESTS=1 $(BIN)/pytest -q -n auto $(ARGS)
+
+test-oldest: $(OLDEST)/installed servers
+	$(OLDEST)/bin/pytest -q -n auto $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -34,8 +40,17 @@ servers:
 	touch $@
 
 .venv/dev-installed: .venv/pip-installed pyproject.toml
-	$(BIN)/python -m pip install --quiet --editable ".[postgres,redis,prometheus]" --group dev
+	$(BIN)/python -m pip install --quiet $(PROJECT) --group dev
+	touch $@
+
+# Each dependency at its lower bound. The test tools may then raise any but the LangGraph packages.
+$(OLDEST)/installed: pyproject.toml
+	$(OLDEST_PYTHON) -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet uv
+	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --resolution lowest-direct $(PROJECT)
+	$(OLDEST)/bin/uv pip freeze --quiet --python $(OLDEST) | grep ^langgraph > $(OLDEST)/held.txt
+	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --constraints $(OLDEST)/held.txt $(PROJECT) --group dev
 	touch $@
 
 clean:
-	rm -rf .venv dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv $(OLDEST) .coverage dist .hypothesis .mypy_cache .pytest_cache .ruff_cache

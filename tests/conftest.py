@@ -1,10 +1,12 @@
 import os
 import uuid
 from contextlib import ExitStack, closing
+from importlib.metadata import version
 
 import pytest
 from hypothesis import HealthCheck, settings
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from packaging.version import Version
 
 from delta_savers import RedisCache
 from delta_savers.mode import freeze
@@ -19,6 +21,11 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def needs(package, release):
+    """Skips a test of something that older releases of `package` lack."""
+    return pytest.mark.skipif(Version(version(package)) < Version(release), reason=f"needs {package} {release}")
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,6 @@ from typing import Annotated, TypedDict
 import aiosqlite
 import psycopg
 import pytest
-from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.serde.types import TASKS
@@ -26,6 +25,7 @@ from delta_savers import (
     StorageError,
     open_saver,
 )
+from tests.conftest import needs
 from tests.support.graphs import (
     ask,
     contents,
@@ -97,6 +97,7 @@ def test_an_encrypted_database_holds_no_plaintext_and_says_what_it_needs(disk, e
     assert [info.checkpoints for info in disk.open().threads()] == [24]
 
 
+@needs("langgraph-checkpoint-postgres", "3.2")
 def test_a_thread_pruned_by_the_official_postgres_saver_still_opens(new_database, compact):
     postgres = new_database("postgres", compact)
     for turns in range(1, 7):
@@ -190,8 +191,11 @@ def test_urls(tmp_path, monkeypatch, postgres_url):
         connection.execute(psycopg.sql.SQL("DROP SCHEMA {} CASCADE").format(psycopg.sql.Identifier(schema)))
 
 
+@needs("langgraph", "1.3")
 @pytest.mark.parametrize("mode", ["full", "delta"])
 def test_transcripts_on_memory(mode, compact, via):
+    from langgraph.channels.transcript import TranscriptChannel
+
     saver = InMemorySaver(mode=mode, compact=compact)
     state = TypedDict("Transcribed", {"messages": Annotated[list, TranscriptChannel]})
     app = via(line(echo, state=state, checkpointer=saver))
@@ -209,6 +213,7 @@ import operator, sys
 from typing import Annotated, TypedDict
 from pydantic import BaseModel
 from delta_savers import open_saver
+from tests.conftest import needs
 from tests.support.graphs import line, thread
 
 class Allowed(BaseModel):
