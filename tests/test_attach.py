@@ -51,14 +51,11 @@ def test_pydantic_state_is_switched_and_still_streams_as_a_model():
     [
         (list[AnyMessage], "no reducer"),
         (Annotated[list, add_messages(format="langchain-openai")], "format"),
-        (Annotated[list, operator.add], "not add_messages"),
-        (Annotated[list[AnyMessage], operator.add], "not add_messages"),
-        (Annotated[list[dict[str, str]], operator.add], "not add_messages"),
         (Annotated[list | None, operator.add], "no empty value"),
         (Annotated[list, DeltaChannel(reducer=add_messages)], r"delta_messages\(\)"),
     ],
 )
-def test_a_channel_whose_answers_could_change_is_refused_by_name(annotation, reason):
+def test_a_channel_that_cannot_be_switched_is_refused_by_name(annotation, reason):
     graph = line(echo, state=TypedDict("Odd", {"messages": annotation}))
     with pytest.raises(SettingError, match=f"'messages'.*{reason}"):
         InMemorySaver(mode="delta").attach(line(graph))
@@ -104,10 +101,10 @@ def less_made_up_ids(messages):
 
 
 def step_by_step(writes):
-    channel = delta_messages().from_checkpoint(None)
+    channel = delta_messages().from_checkpoint([])
     for write in writes:
         channel = channel.copy()
-        channel.update([write])
+        DeltaChannel.update(channel, [write])
     return channel.get()
 
 

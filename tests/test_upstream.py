@@ -2,8 +2,12 @@
 
 import re
 from pathlib import Path
+from typing import Annotated, TypedDict
 
+import langgraph.pregel
+import pytest
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
+from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import add_messages
@@ -36,10 +40,25 @@ def test_the_private_names_mean_what_we_think():
     assert set(SHAPES) == {AIMessage, HumanMessage, SystemMessage, ToolMessage}
 
 
+@pytest.mark.skipif(not hasattr(DeltaChannel, "_idx"), reason="langgraph 1.2 keeps no index")
 def test_a_delta_channel_keeps_our_index_between_steps():
-    channel = delta_messages().from_checkpoint(None)
+    channel = delta_messages().from_checkpoint([])
     channel.update([HumanMessage("a", id="a")])
     assert channel._idx.index == {"a": 0}
+
+
+def test_every_caller_gives_ids_through_our_wrapper():
+    package = Path(langgraph.pregel.__file__).parent.parent
+    callers = {
+        path for path in package.rglob("*.py") if re.search(r"(?<!def )\bensure_message_ids\(", path.read_text())
+    }
+    assert callers == {package / "pregel" / "_loop.py", package / "pregel" / "main.py"}
+
+
+def test_other_delta_channels_are_left_to_langgraph():
+    channel = DeltaChannel(lambda state, writes: [*state, *writes])
+    app = line(lambda _: {"x": {"role": "user"}}, state=TypedDict("Bare", {"x": Annotated[list, channel]}))
+    assert app.invoke({})["x"][0].keys() == {"role", "id"}
 
 
 def test_exit_durability_makes_up_its_task_ids():

@@ -14,6 +14,7 @@ from delta_savers.errors import (
     UnsupportedError,
 )
 from delta_savers.history.cached import CachedHistorySaver
+from delta_savers.mode.attach import with_delta
 from delta_savers.mode.freeze import frozen_checkpoint_channel_mode, frozen_checkpoint_snapshot_frequency
 from delta_savers.mode.gate import GatedSaver
 from delta_savers.mode.messages import delta_messages
@@ -51,4 +52,5 @@ __all__ = [
     "frozen_checkpoint_channel_mode",
     "frozen_checkpoint_snapshot_frequency",
     "open_saver",
+    "with_delta",
 ]

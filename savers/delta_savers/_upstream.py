@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -10,11 +10,12 @@ from langgraph._internal._config import recast_checkpoint_ns
 from langgraph._internal._constants import NULL_TASK_ID
 from langgraph._internal._typing import MISSING
 from langgraph.channels.base import BaseChannel
+from langgraph.channels.binop import _get_overwrite
 from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.base import DeltaChannelHistory
 from langgraph.checkpoint.serde import jsonplus, types
 from langgraph.graph import add_messages
-from langgraph.pregel import Pregel
+from langgraph.pregel import Pregel, _loop, _messages, main
 from langgraph.pregel._checkpoint import channels_from_checkpoint
 
 __all__ = ["MISSING", "NULL_TASK_ID", "channels_from_checkpoint", "recast_checkpoint_ns"]
@@ -38,6 +39,42 @@ msgpack_default = jsonplus._msgpack_default
 def is_add_messages(reducer: object) -> bool:
     """Called with no messages, `add_messages` returns a partial of the function that it wraps."""
     return reducer is add_messages or (isinstance(reducer, partial) and reducer.func is cast(Any, add_messages)().func)
+
+
+def is_overwrite(write: Any) -> bool:
+    return _get_overwrite(write)[0]
+
+
+def intercept_writes(kind: type) -> None:
+    """Have LangGraph treat a write to a channel of this kind as one to its `full_channel()`, and then `prepare` it.
+
+    Every write passes through `ensure_message_ids` before it is saved or applied. For a `DeltaChannel`, that rewrites
+    any dict that looks like a message, and leaves a `(role, text)` tuple to be stored as a list. LangGraph has no
+    setting or method to change this, so the function is wrapped. Other channels pass through as they are.
+    """
+
+    class AsInFullMode(Mapping[str, Any]):
+        def __init__(self, channels: Mapping[str, Any]) -> None:
+            self._channels = channels
+
+        def __getitem__(self, name: str) -> Any:
+            channel: Any = self._channels[name]
+            return cast(Any, channel).full_channel() if isinstance(channel, kind) else channel
+
+        def __iter__(self) -> Iterator[str]:
+            return iter(self._channels)
+
+        def __len__(self) -> int:
+            return len(self._channels)
+
+    def ensure_message_ids(channels: Mapping[str, Any], writes: Any, **options: Any) -> None:
+        _messages.ensure_message_ids(AsInFullMode(channels), writes, **options)
+        for place, (name, write) in enumerate(writes):
+            if isinstance(channels.get(name), kind):
+                writes[place] = name, channels[name].prepare(write)
+
+    for caller in (_loop, main):
+        vars(caller)["ensure_message_ids"] = ensure_message_ids
 
 
 def takes_task_path(put_writes: Callable[..., Any]) -> bool:

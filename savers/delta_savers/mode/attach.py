@@ -1,23 +1,39 @@
 """Switching a compiled graph's reducer channels to delta."""
 
 import copy
-import functools
-import typing
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any, TypeVar
 
-from langchain_core.messages import BaseMessage
 from langgraph.channels.binop import BinaryOperatorAggregate
 from langgraph.channels.delta import DeltaChannel
 from langgraph.pregel import Pregel
-from typing_extensions import is_typeddict
 
 from delta_savers._upstream import is_add_messages
 from delta_savers.errors import SettingError
-from delta_savers.mode.messages import reduce_messages
+from delta_savers.mode.fold import delta_fold
+from delta_savers.mode.freeze import frequency_or_default
+from delta_savers.mode.messages import delta_messages
 
 Graph = Pregel[Any, Any, Any, Any]
 G = TypeVar("G", bound=Graph)
+
+
+def with_delta(graph: G, channels: Collection[str] = ("messages",), snapshot_frequency: int | None = None) -> G:
+    """A copy of a compiled graph with `channels` in delta mode, in its subgraph nodes too. It adds no saver.
+
+    Use it where something else supplies the saver, as LangGraph's server does. `snapshot_frequency` defaults to the
+    cadence that `from_config` froze, else 10. Raises `SettingError` for a channel that cannot be switched.
+    """
+    declared_deltas(graph)
+    return switched(graph, channel_names(graph, channels), frequency_or_default(snapshot_frequency))
+
+
+def channel_names(graph: Graph, channels: Collection[str]) -> set[str]:
+    """Refuses a name that the graph lacks, other than the default."""
+    names = {channels} if isinstance(channels, str) else set(channels)
+    if unknown := names - {"messages"} - {name for g in graphs(graph) for name in g.channels}:
+        raise SettingError(f"The graph has no channel {', '.join(map(repr, sorted(unknown)))}")
+    return names
 
 
 def graphs(graph: Graph) -> Iterator[Graph]:
@@ -65,47 +81,18 @@ def is_plain_add_messages(channel: Any) -> bool:
 def _as_delta(name: str, channel: Any, frequency: int) -> DeltaChannel[Any]:
     if isinstance(channel, DeltaChannel):
         return channel
-    if reason := _obstacle(name, channel):
-        raise SettingError(
-            f"Channel {name!r} cannot be switched to delta mode: {reason}. Leave it out of attach(channels=...)."
-        )
-    reducer = reduce_messages if is_plain_add_messages(channel) else functools.partial(_fold, channel.operator)
-    delta: DeltaChannel[Any] = DeltaChannel(reducer, type(channel.get()), snapshot_frequency=frequency)
+    if reason := _obstacle(channel):
+        raise SettingError(f"Channel {name!r} cannot be switched to delta mode: {reason}. Leave it out of `channels`.")
+    delta = delta_messages(frequency) if is_plain_add_messages(channel) else delta_fold(channel, frequency)
     delta.key = channel.key
     return delta
 
 
-def _fold(operator: Callable[[Any, Any], Any], state: Any, writes: Sequence[Any]) -> Any:
-    return functools.reduce(operator, writes, state)
-
-
-def _obstacle(name: str, channel: Any) -> str | None:
+def _obstacle(channel: Any) -> str | None:
     if type(channel) is not BinaryOperatorAggregate:
         return f"it is a {type(channel).__name__}, which has no reducer to replay"
     if not channel.is_available():
         return "its type has no empty value to start from"
-    if is_plain_add_messages(channel):
-        return None
-    if is_add_messages(channel.operator):
+    if is_add_messages(channel.operator) and not is_plain_add_messages(channel):
         return "add_messages(format=...) rewrites the whole list on every update"
-    kinds = list(_item_types(channel.ValueType)) if isinstance(channel.get(), list) else [str]
-    if any(_message_like(kind) for kind in kinds) or (name == "messages" and set(kinds) <= {Any}):
-        return (
-            "its reducer is not add_messages, and LangGraph turns any dict with a role that is written "
-            "to a delta channel into a message, so its answers could change"
-        )
     return None
-
-
-def _item_types(annotation: Any) -> Iterator[Any]:
-    """The types that a list's annotation names for its items."""
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if _message_like(origin) or origin is None:
-        yield from [origin or annotation] if annotation not in (list, Sequence) else []
-    else:
-        for argument in arguments[:1] if origin is typing.Annotated else arguments:
-            yield from _item_types(argument)
-
-
-def _message_like(kind: Any) -> bool:
-    return is_typeddict(kind) or (isinstance(kind, type) and issubclass(kind, BaseMessage | Mapping))

@@ -1,6 +1,8 @@
 """`add_messages` for a `DeltaChannel`, which hands its reducer a batch of writes."""
 
+import contextlib
 import itertools
+import sys
 import uuid
 from collections.abc import Sequence
 from operator import attrgetter
@@ -8,6 +10,7 @@ from typing import Any
 
 from langchain_core.messages import (
     AIMessage,
+    AIMessageChunk,
     BaseMessage,
     BaseMessageChunk,
     HumanMessage,
@@ -17,10 +20,13 @@ from langchain_core.messages import (
     convert_to_messages,
     message_chunk_to_message,
 )
+from langgraph.channels.binop import BinaryOperatorAggregate
 from langgraph.channels.delta import DeltaChannel
-from langgraph.graph.message import REMOVE_ALL_MESSAGES
+from langgraph.graph.message import REMOVE_ALL_MESSAGES, add_messages
 
-from delta_savers._upstream import keep_index_between_steps
+from delta_savers._upstream import is_overwrite, keep_index_between_steps
+from delta_savers.mode import plain
+from delta_savers.mode.channel import CheckedDeltaChannel
 from delta_savers.mode.freeze import frequency_or_default
 
 # Stored threads hold messages that get their ids from this, on every read.
@@ -29,13 +35,84 @@ _ID_NAMESPACE = uuid.UUID("7c1f0f0e-5b0a-4a55-9d53-0d6f1a3e8b21")
 # `isinstance` is slow on pydantic models.
 _COMMON = frozenset([HumanMessage, AIMessage, ToolMessage, SystemMessage])
 
+_FULL_CHANNEL: BinaryOperatorAggregate[Any] = BinaryOperatorAggregate(list, add_messages)
+
 Places = dict[str | None, int]
 Indexed = tuple[list[BaseMessage], Places]
 
 
 def delta_messages(snapshot_frequency: int | None = None) -> DeltaChannel[Any]:
     """The delta form of `add_messages`: `Annotated[list[AnyMessage], delta_messages()]`."""
-    return DeltaChannel(reduce_messages, snapshot_frequency=frequency_or_default(snapshot_frequency))
+    return MessagesChannel(reduce_messages, snapshot_frequency=frequency_or_default(snapshot_frequency))
+
+
+class MessagesChannel(CheckedDeltaChannel):
+    """The reducer reads only a message's class and id, so the rest of a message may hold anything."""
+
+    def full_channel(self) -> BinaryOperatorAggregate[Any]:
+        return _FULL_CHANNEL
+
+    def prepare(self, write: Any) -> Any:
+        if is_overwrite(write):
+            return write
+        return list(map(_prepared, write)) if isinstance(write, list) else _prepared(write)
+
+    def update(self, values: Sequence[Any]) -> bool:
+        if not values:
+            return False
+        if any(map(is_overwrite, values)):
+            self.update_as_full(values)
+            # A replay cannot tell which writes shared a step with an `Overwrite`, and so were dropped.
+            alone = len(values) == 1 and type(self.value) is list
+            replays = alone and _COMMON.issuperset(map(type, self.value))
+        else:
+            items = [item for write in values for item in (write if isinstance(write, list) else [write])]
+            replays = all(map(_replays, items))
+            # A conditional edge reads a write before it is prepared, and must see the ids that will be kept.
+            for item in items:
+                _give_id(item)
+            super().update(values)
+            replays = replays and all(map(_is_importable, set(map(type, self.value)) - _COMMON))
+        self.needs_snapshot |= not replays
+        return True
+
+
+def _prepared(item: Any) -> Any:
+    """Recent releases of LangGraph have by now given every message an id. Older ones leave that to the reducer."""
+    if isinstance(item, dict) and item.get("id") is not None:
+        return plain.copy_if_plain(item)
+    if not isinstance(item, BaseMessage):
+        # What is no message fails in the reducer, as in full mode.
+        with contextlib.suppress(Exception):
+            [item] = convert_to_messages([item])
+    _give_id(item)
+    return item
+
+
+def _give_id(item: Any) -> None:
+    if isinstance(item, BaseMessage) and item.id is None:
+        item.id = str(uuid.uuid4())
+
+
+def _replays(item: Any) -> bool:
+    """Whether the stored form of one item of a write stands for the same message."""
+    if type(item) in _COMMON:
+        return item.id is not None
+    if not isinstance(item, BaseMessage):
+        return plain.pack(item) is not None
+    if item.id is None or not _is_importable(type(item)):
+        return False
+    if isinstance(item, AIMessageChunk):
+        # Loading a chunk parses its tool calls again, which undoes any edit to them.
+        loaded = AIMessageChunk(content="", tool_call_chunks=item.tool_call_chunks)
+        same_calls = (loaded.tool_calls, loaded.invalid_tool_calls) == (item.tool_calls, item.invalid_tool_calls)
+        return same_calls or not item.tool_call_chunks
+    return True
+
+
+def _is_importable(kind: type) -> bool:
+    """The serializer finds a class by its module and name, and gives a dict if it cannot."""
+    return getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind
 
 
 def reduce_messages(state: Any, writes: Sequence[Any]) -> list[BaseMessage]:
@@ -120,7 +197,7 @@ class _Conversation:
         self._slots.append(message)
 
     def _derived_id(self, message: BaseMessage) -> str:
-        """LangGraph stores a tuple or a string with no id. A random one would differ on every read."""
+        """Older threads hold tuples and strings, which have no id. A random one would differ on every read."""
         previous = self._slots[-1] if self._slots else None
         derived = ascii((previous and previous.id, len(self._slots) - self._holes, message.type, message.content))
         while (derived := str(uuid.uuid5(_ID_NAMESPACE, derived))) in self._places:
