@@ -9,6 +9,7 @@ from typing import Annotated, TypedDict
 
 import pytest
 from langgraph.checkpoint.base import empty_checkpoint
+from langgraph.checkpoint.memory import InMemorySaver as OfficialMemory
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
 from delta_savers import InputError, limits
@@ -55,7 +56,27 @@ def test_awkward_metadata_is_matched_exactly(db):
     for text in AWKWARD:
         for filter in ({"tag": text}, {text: 1}, {"nested": {"tag": text}}):
             assert [found.metadata["tag"] for found in saver.list(None, filter=filter)] == [text]
-    assert not list(saver.list(None, filter={"'": "1"}))
+
+
+def test_a_filter_that_looks_like_a_query_matches_its_own_text_alone(db):
+    saver = db.open()
+    texts = ["x", "x' OR '1'='1", 'x", "tag": "x', "x%", "x_", "x*", "$.x", "x[0]", "1", "true", "null", "[]", "{}"]
+    tags = [*texts, 1, [], {"x": 1}]
+    for place, tag in enumerate(tags):
+        saver.put(thread(), empty_checkpoint(), {"place": place, "tag": tag, f"key {tag}": "set"}, {})
+    for place, text in enumerate(texts):
+        assert [found.metadata["place"] for found in saver.list(None, filter={"tag": text})] == [place]
+        by_key = [found.metadata["tag"] for found in saver.list(None, filter={f"key {text}": "set"})]
+        assert by_key == [tag for tag in tags[::-1] if str(tag) == text]
+
+
+def test_a_nul_in_a_metadata_value_is_dropped_as_by_the_official_savers(db):
+    config = {**thread(user="a\0b"), "metadata": {"title": "\0c\0", "literal": "\\u0000"}}
+    for saver in (db.open("full"), OfficialMemory()):
+        line(echo, checkpointer=saver).invoke(say("hello"), config)
+        saver.put({**config, **thread(checkpoint_ns="", user="a\0b")}, empty_checkpoint(), {"given": "d\0"}, {})
+        found = list(saver.list(thread(), filter={"user": "ab", "title": "c", "literal": "\\u0000"}))
+        assert [each.metadata.get("given") for each in found] == ["d", None, None, None]
 
 
 def test_awkward_channel_names(db):
@@ -113,7 +134,7 @@ def nested(depth):
         (thread("\ud800"), "thread_id holds a lone surrogate"),
         (thread("x" * 1025), "thread_id is 1,025 bytes long; the limit is 1,024"),
         (thread(None, user="x"), "thread_id is missing"),
-        (thread(user="a\0b"), "metadata 'user' holds a NUL"),
+        (thread(**{"a\0b": "x"}), "metadata 'a.x00b' holds a NUL"),
         ({**thread(), "metadata": {"score": float("nan")}}, "metadata 'score' cannot be stored"),
     ],
 )

@@ -38,6 +38,12 @@ def work(blocking: bool, function: Callable[..., T], /, *args: Any) -> Plan[T]:
     return result
 
 
+def shielded(plan: Plan[T]) -> Plan[T]:
+    """A plan that goes on to its end though the task that awaits it is cancelled."""
+    result: T = yield run, (plan,), lambda: asyncio.shield(arun(plan))
+    return result
+
+
 def off_loop(function: Callable[..., T], /, *args: Any) -> Awaitable[T]:
     return asyncio.get_running_loop().run_in_executor(_executor(), function, *args)
 

@@ -49,6 +49,11 @@ def scheme_of(url: str) -> str:
     return found[1].lower() if (found := re.match(r"\s*([A-Za-z][\w+.-]*)://", url)) else ""
 
 
+def made_for_saver(cache: Cache | None, given: object) -> bool:
+    """Whether the cache is the saver's to close: it was made from `given` or from a config, not passed in."""
+    return cache is not None and (cache is not given or cache._made_for_saver)
+
+
 def resolve_cache(cache: Any, required: bool = False) -> Cache | None:
     if isinstance(cache, Cache):
         return None if getattr(cache, "max_entries", None) == 0 and not required else cache

@@ -13,7 +13,7 @@ from delta_savers.errors import SettingError
 from delta_savers.limits import checked_text
 from delta_savers.mode import freeze
 from delta_savers.mode.gate import GatedSaver
-from delta_savers.options import Options, check_flag, check_mode, check_number, resolve_cache, scheme_of
+from delta_savers.options import Options, check_flag, check_mode, check_number, made_for_saver, resolve_cache, scheme_of
 from delta_savers.stores.saver import StoreSaver
 from delta_savers.stores.sqlite import SqliteStore
 from delta_savers.stores.transcripts import MemorySaverCore
@@ -23,6 +23,8 @@ _NEEDS_POSTGRES = 'PostgresSaver needs: pip install "langgraph-checkpoint-delta[
 
 
 class _OnStore(GatedSaver):
+    _owns_store = True
+
     def __init__(self, target: Any, options: Options) -> None:
         """Every option is checked before anything is opened or created."""
         for name in options.keys() - Options.__annotations__:
@@ -36,7 +38,7 @@ class _OnStore(GatedSaver):
         read_only = check_flag("read_only", options.get("read_only", False))
         inner = self._open(target, options.get("serde"), compact, read_only)
         super().__init__(inner, mode=mode, snapshot_frequency=frequency, cache=cache)
-        self._owns_cache = cache is not options.get("cache")
+        self._owns_cache = made_for_saver(cache, options.get("cache"))
 
     @abstractmethod
     def _open(
@@ -164,6 +166,11 @@ def open_saver(url: str, **options: Any) -> GatedSaver:
         path = url.strip().partition("://")[2]
         if not path.startswith("/") or path == "/":
             raise SettingError("A SQLite URL is sqlite:///relative.db or sqlite:////absolute.db")
+        if "?" in path:
+            raise SettingError(
+                "A SQLite URL takes no query. For options, pass SqliteSaver a sqlite3 connection; "
+                "for a file with ? in its name, pass it the path."
+            )
         return SqliteSaver(path[1:], **options)
     found = f"Unknown URL scheme {scheme!r}" if scheme else "The URL has no scheme"
     raise SettingError(f"{found}: expected sqlite:///agent.db, postgresql://... or memory://")

@@ -42,6 +42,7 @@ class Wrapper(Lifecycle):
     def _wrap(self, inner: BaseCheckpointSaver[Any]) -> None:
         self.inner = inner
         self.base = inner.base if isinstance(inner, Wrapper) else inner
+        self.given = None if not isinstance(inner, Wrapper) else inner.given if self._built_inner else inner
         # No caller can have overridden the methods of a saver that we built, so its plans can run as part of ours.
         self._own: Wrapper | StoreSaver | None = cast(Any, inner) if self._built_inner else None
 
@@ -82,6 +83,7 @@ class Wrapper(Lifecycle):
             yield from self.inner.forget(thread_id)
         elif isinstance(self.inner, StoreSaver):
             self.inner.database.codec.memos.forget(thread_id)
+            self.inner.database.runs.cut(thread_id)
 
     def list(
         self,

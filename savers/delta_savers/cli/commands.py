@@ -14,7 +14,7 @@ from typer import Option
 from delta_savers import config as config_file
 from delta_savers._upstream import channels_from_checkpoint
 from delta_savers.cli import output
-from delta_savers.cli.session import Change, Exit, Session, fail, load, with_session
+from delta_savers.cli.session import Change, Exit, Session, fail, is_address, load, with_session
 from delta_savers.errors import SettingError, ThreadError
 from delta_savers.mode.messages import delta_messages
 
@@ -181,6 +181,8 @@ def copy(session: Change) -> None:
     """Copy the first thread to the second id, which must be unused. It loses nothing, so it does not ask."""
     saver = session.open()
     source, target = session.named(saver, 2)
+    if is_address(target) or target.endswith((".db", ".sqlite", ".sqlite3")):
+        raise SettingError("The target is a database, but copy takes a new thread id in the same database")
     if saver.thread_mode(target):
         raise fail(Exit.FAILED, f"Thread {target} already exists")
     if not session.dry_run:

@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -36,6 +36,12 @@ class Exit(enum.IntEnum):
 def fail(code: Exit, message: object) -> typer.Exit:
     output.note(f"Error: {message}")
     return typer.Exit(code)
+
+
+def is_address(text: str) -> bool:
+    """Whether an argument looks like a server's or a database's address. It may hold a password: never print it."""
+    known = scheme_of(text).partition("+")[0] in ("sqlite", "postgres", "postgresql", "memory", "redis", "rediss")
+    return known or bool(re.search(r"(^|\s)(password|dbname)\s*=|://[^/]*:.*@", text))
 
 
 def load(option: str, reference: str) -> Any:
@@ -78,7 +84,7 @@ class Session:
         elif not trusted:
             options["serde"] = JsonPlusSerializer(allowed_msgpack_modules=None)
         if self.cache and writing:
-            options["cache"] = RedisCache(self.cache, key_prefix=self.cache_prefix)
+            options["cache"] = self.stack.enter_context(closing(RedisCache(self.cache, key_prefix=self.cache_prefix)))
         elif not (self.config and writing):
             options["cache"] = None
         if self._database is None:
@@ -98,8 +104,11 @@ class Session:
         if every or not self.threads or count not in (None, len(self.threads)):
             raise SettingError(f"Name {count} thread(s)" if count else "Name one or more threads, or use --all")
         for thread_id in self.threads[: 1 if count else None]:
-            if saver.thread_mode(thread_id) is None:
-                raise fail(Exit.NO_SUCH_THREAD, f"There is no thread {thread_id}")
+            if saver.thread_mode(thread_id) is not None:
+                continue
+            if is_address(thread_id):
+                raise SettingError("A database's address is in the place of a thread id. A command takes one database.")
+            raise fail(Exit.NO_SUCH_THREAD, f"There is no thread {thread_id}")
         return self.threads
 
     def no_threads(self) -> None:

@@ -6,6 +6,7 @@ These run under the thread's lock, for the few writes that the store's quick che
 from collections.abc import Sequence
 
 from delta_savers._upstream import NULL_TASK_ID
+from delta_savers.codec.wire import Blob
 from delta_savers.errors import ThreadConflictError
 from delta_savers.history import chain
 from delta_savers.history.runs import Superstep, digests
@@ -18,6 +19,18 @@ from delta_savers.stores.rows import Key, Write
 def conflict(key: Key, found: str) -> ThreadConflictError:
     return ThreadConflictError(
         key.thread_id, f"{found} Nothing that was saved has changed: read the thread's state again and retry."
+    )
+
+
+class Deleted(ThreadConflictError):
+    """The checkpoint that a write builds on is gone."""
+
+
+def deleted(key: Key) -> Deleted:
+    return Deleted(
+        key.thread_id,
+        f"checkpoint {key.id} was deleted, or was never saved, so nothing can be built on it. "
+        "Read the thread's state again and retry. To import a thread, put its oldest checkpoint first.",
     )
 
 
@@ -54,12 +67,31 @@ def admit_writes(
                 key,
                 f"a later checkpoint is built on the writes to {channel!r} at {key.id}, so they cannot change.",
             )
-    if changed:
+    if sealed:
+        # Even an equal write may come in another place, where it would be stored a second time.
         return [write for write in writes if write.idx < 0]
     for channel, other_task in stored:
-        if step and channel in unclaimed and channel not in sealed and other_task not in step.tasks():
+        if step and channel in unclaimed and other_task not in step.tasks():
             raise _overlap(key, channel)
     return writes
+
+
+def admit_replacement(reader: Reader, new: Record) -> None:
+    """A checkpoint may be put again, but not so that its delta channels, or its children's, read differently."""
+    if (old := reader.get(new.key)) is None:
+        return
+    reader.make_plain([old])
+
+    def basis(record: Record, channel: str) -> object:
+        if not record.holds(channel):
+            return record.versions.get(channel), record.parent_id, channel in counted(record.metadata)
+        blob = record.values.get(channel)
+        return record.versions.get(channel), reader.codec.load(blob) if type(blob) is Blob else record.inline[channel]
+
+    for channel in sorted(old.versions.keys() | new.versions.keys()):
+        replayed = channel in counted(old.metadata) or reader.tx.delta_children(new.key, [channel])
+        if replayed and channel not in new.carried and basis(old, channel) != basis(new, channel):
+            raise conflict(new.key, f"checkpoint {new.key.id} exists, with another parent or another {channel!r}.")
 
 
 def admit_checkpoint(
@@ -67,18 +99,22 @@ def admit_checkpoint(
 ) -> tuple[list[Write], list[Write]]:
     """The parent's writes that `child` is made of, and those among them that must be stored first.
 
-    `continues` says that `child` leaves out values which it shares with its parent.
+    `continues` says that the parent must have been saved.
     """
     channels = [channel for channel in counted(child.metadata) if chain.depends(child, channel)]
     key = child.key.at(child.parent_id or "")
     parent = reader.get(key) if child.parent_id else None
     if parent is None:
         if child.parent_id and (channels or continues):
-            raise conflict(key, f"checkpoint {key.id} was deleted while a run was building on it.")
+            raise deleted(key)
+        if channels and child.metadata.get("step") != -1:
+            raise conflict(key, f"checkpoint {child.key.id} has no value for {channels[0]!r}, and names no parent.")
         return [], []
     channels = [channel for channel in channels if chain.moved(child, parent, channel)]
     taken = reader.plain_writes(key, [write for write in parent.writes if write.channel in channels])
     if step is None:
+        if lacking := set(channels) - {write.channel for write in taken}:
+            raise conflict(key, f"checkpoint {child.key.id} needs writes to {min(lacking)!r} that {key.id} lacks.")
         return taken, []
     stored, expected = digests(taken), step.expected(channels)
     missing: list[Write] = []

@@ -4,16 +4,22 @@ A delta checkpoint's state is whatever writes its parent holds. They are the rig
 are exactly those that the run loaded with the parent, and those that it made itself.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import sys
+import threading
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from weakref import WeakValueDictionary
 
+from cachetools import Cache, LRUCache
 from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base.id import uuid6
 
+from delta_cache.process import PerProcess, keep_swept
 from delta_savers._upstream import NULL_TASK_ID
 from delta_savers.stores.rows import Key, Write
 
 MAX_RUNS = 8192
+_MAX_READS = 8
 
 Digests = dict[tuple[str, str], list[int]]
 """By channel and task, a digest of each write."""
@@ -39,6 +45,10 @@ class Superstep:
     unstored: dict[str, Sequence[Write]] = field(default_factory=dict)
     """By task, writes of which the store may have kept some or none, because their places were taken."""
     claimed: tuple[str, ...] = ()
+    saved: bool = False
+    """Whether the run has seen the checkpoint in the store."""
+    inherited: bool = False
+    """Whether it was there before the run."""
 
     def tasks(self) -> list[str]:
         return [task_id for _, task_id in self.loaded | self.written]
@@ -67,14 +77,31 @@ class Superstep:
         return sorted(ours) if not channels or 0 < len(ours) == expected else None
 
 
+@dataclass
+class _Token:
+    """Our one reference to a run's metadata, however many layers know the run."""
+
+    metadata: object
+
+
 @dataclass(slots=True)
 class Run:
-    token: object
+    token: _Token
     steps: dict[Key, Superstep] = field(default_factory=dict)
     delta_channels: set[str] | None = None
     """None until the run has read or saved a checkpoint."""
     newest: str = ""
     """The last checkpoint that it read, or sent to the store."""
+    deleted: Key | None = None
+    """A checkpoint of its own that it found gone. It stores nothing after that."""
+
+    def read(self, key: Key, writes: Iterable[Write] = ()) -> None:
+        """A run reads a few checkpoints. A caller of `get_state` may read any number with one config."""
+        self.newest, self.deleted = key.id, None
+        self.steps.setdefault(key, Superstep(digests(writes), saved=True, inherited=True))
+        for old, step in list(self.steps.items())[:-_MAX_READS]:
+            if not step.written:
+                self.steps.pop(old, None)
 
     def awaits(self, key: Key) -> bool:
         """LangGraph saves a run's checkpoints one by one, so a task's writes often come before theirs."""
@@ -92,21 +119,53 @@ class Run:
         return next((key for key in earlier if NULL_TASK_ID in self.at(key).tasks()), None)
 
 
+def _references(run: Run) -> int:
+    return sys.getrefcount(run.token.metadata)
+
+
+_OURS_ALONE = _references(Run(_Token(object())))
+_tokens: WeakValueDictionary[int, _Token] = WeakValueDictionary()
+
+
 class Runs:
-    """Every call of one run carries the same `metadata` object in its config, and no other run's does."""
+    """Every call of one run carries the same `metadata` object in its config, and no other run's does.
+
+    Holding the object keeps its id from going to another. Once nothing else holds it, the run is over.
+    """
 
     def __init__(self) -> None:
-        self._places: Callable[[int], list[Run]] = lru_cache(MAX_RUNS)(lambda _: [])
+        self._runs: LRUCache[int, Run] = LRUCache(MAX_RUNS)
+        self._cut: LRUCache[int, str] = LRUCache(MAX_RUNS)
+        self._lock = PerProcess(self._begin)
+
+    def _begin(self) -> threading.RLock:
+        keep_swept(self)
+        return threading.RLock()
 
     def find(self, config: RunnableConfig) -> Run | None:
-        place = self._places(id(config.get("metadata")))
-        return place[0] if place else None
+        with self._lock():
+            return self._runs.get(id(config.get("metadata")))
 
     def start(self, config: RunnableConfig) -> Run | None:
         """Call this for a run's read, which comes before all its writes."""
         if not is_graph_run(config):
             return None
-        if not (place := self._places(id(config["metadata"]))):
-            # Holding the object keeps its id from going to another.
-            place.append(Run(config["metadata"]))
-        return place[0]
+        name = id(config["metadata"])
+        with self._lock():
+            return self._runs.setdefault(name, Run(_tokens.setdefault(name, _Token(config["metadata"]))))
+
+    def sweep(self) -> None:
+        with self._lock():
+            # The base class's lookup does not count as a use.
+            over = [name for name in self._runs if _references(Cache.__getitem__(self._runs, name)) == _OURS_ALONE]
+            runs = [self._runs.pop(name) for name in over]
+        runs.clear()  # outside the lock, since a caller's object may have a finalizer
+
+    def cut(self, thread_id: str) -> None:
+        """Note that checkpoints of this thread may have been deleted just now."""
+        with self._lock():
+            self._cut[hash(thread_id)] = str(uuid6())
+
+    def precedes_cut(self, key: Key) -> bool:
+        with self._lock():
+            return key.id < self._cut.get(hash(key.thread_id), "")

@@ -6,11 +6,11 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
-from delta_savers._plans import Plan, arun, awaitable, called, run, sync
+from delta_savers._plans import Plan, arun, awaitable, called, run, shielded, sync, work
 from delta_savers._upstream import graph_allowlist
 from delta_savers.errors import SettingError, ThreadConflictError
 from delta_savers.lifecycle import convert, foreign, prune, rewrite, threads, verify
@@ -41,6 +41,8 @@ def _ids(name: str, given: Sequence[Any]) -> list[str]:
 class Lifecycle(BaseCheckpointSaver[Any]):
     base: BaseCheckpointSaver[Any]
     """The saver under all our wrappers."""
+    given: "Lifecycle | None"
+    """A saver of ours that the caller gave us to wrap. Changes go through its methods, which may be overridden."""
 
     @abstractmethod
     def forget(self, thread_id: str) -> Plan[None]:
@@ -51,15 +53,33 @@ class Lifecycle(BaseCheckpointSaver[Any]):
             raise foreign.unsupported(self.base, name)
         return self.base
 
-    def _changing(self, thread_id: str, change: Plan[T]) -> Plan[T]:
-        result = yield from change
-        yield from self.forget(thread_id)
+    def _then_forget(self, thread_ids: Iterable[str], change: Plan[T]) -> Plan[T]:
+        """A change that fails may have been made in part, or in whole with its reply lost."""
+        try:
+            result = yield from change
+        except Exception:
+            yield from self._forget_all(thread_ids)
+            raise
+        yield from self._forget_all(thread_ids)
         return result
+
+    def _forget_all(self, thread_ids: Iterable[str]) -> Plan[None]:
+        for thread_id in thread_ids:
+            yield from self.forget(thread_id)
+
+    def _pass_on(self, thread_ids: Iterable[str], name: str, /, *args: Any, **options: Any) -> Plan[Any]:
+        """Have the wrapped saver's own method change these threads."""
+        return shielded(self._then_forget(thread_ids, called(self.given or self.base, name, *args, **options)))
+
+    def _change(self, core: StoreSaver, thread_id: str, change: Callable[[Reader], T], *also: str) -> Plan[T]:
+        """The change and the purge are one job for the executor, so that a cancelled call does both or neither."""
+        changing = work(False, core.database.change, thread_id, change, *also)
+        return work(True, run, self._then_forget([thread_id], changing))
 
     def _apply(self, core: StoreSaver, thread_id: str, work: Callable[[Reader], T], dry_run: bool = False) -> Plan[T]:
         if dry_run:
             return core.database.do(core.database.inspect, thread_id, work)
-        return self._changing(thread_id, core.database.do(core.database.write, thread_id, work))
+        return self._change(core, thread_id, work)
 
     def _describe(self, find: Callable[[Tx], Sequence[str]]) -> Plan[builtins.list[ThreadInfo]]:
         core = self._ours("threads")
@@ -102,10 +122,10 @@ class Lifecycle(BaseCheckpointSaver[Any]):
 
     def _delete_thread(self, thread_id: str) -> Plan[None]:
         thread_id = checked_text("thread_id", thread_id)
-        if isinstance(self.base, StoreSaver):
+        if isinstance(self.base, StoreSaver) and not self.given:
             yield from self._apply(self.base, thread_id, lambda reader: reader.tx.delete_thread(thread_id))
         else:
-            yield from self._changing(thread_id, called(self.base, "delete_thread", thread_id))
+            yield from self._pass_on([thread_id], "delete_thread", thread_id)
 
     delete_thread, adelete_thread = sync(_delete_thread), awaitable(_delete_thread)
 
@@ -122,6 +142,11 @@ class Lifecycle(BaseCheckpointSaver[Any]):
         On our stores, returns how many checkpoints went.
         """
         thread_ids = _ids("thread_id", thread_ids)
+        if self.given and not dry_run:
+            more = {} if keep_last is None else {"keep_last": keep_last}
+            return (yield from self._pass_on(thread_ids, "prune", thread_ids, strategy=strategy, **more))
+        if strategy == "delete_all":  # the name that LangGraph's server uses
+            strategy = "delete"
         if strategy not in ("keep_latest", "keep_last", "delete"):
             raise SettingError(f"strategy must be 'keep_latest', 'keep_last' or 'delete', not {strategy!r}")
         if strategy == ("keep_last" if keep_last is None else "delete"):
@@ -144,7 +169,7 @@ class Lifecycle(BaseCheckpointSaver[Any]):
                 yield from foreign.check_prune(self.base, thread_id)
         for thread_id in thread_ids:
             if keep_latest:
-                yield from self._changing(thread_id, called(self.base, "prune", [thread_id]))
+                yield from self._pass_on([thread_id], "prune", [thread_id])
             else:
                 yield from self._delete_thread(thread_id)
 
@@ -158,6 +183,10 @@ class Lifecycle(BaseCheckpointSaver[Any]):
             idle += [info.thread_id for info in (yield from page) if threads.is_idle(info, since)]
         if dry_run:
             return idle
+        if self.given:
+            expired: builtins.list[str] = yield from self._pass_on(idle, "expire", older_than, track=track)
+            yield from self._forget_all(set(expired).difference(idle))
+            return expired
         deleted = []
         for thread_id in track(idle):
             if (yield from self._apply(core, thread_id, partial(threads.delete_if_idle, since=since))):
@@ -177,11 +206,11 @@ class Lifecycle(BaseCheckpointSaver[Any]):
             reader.tx.delete_thread(target)
             reader.tx.copy_thread(source, target)
 
-        if isinstance(core := self.base, StoreSaver):
-            yield from self._changing(target, core.database.do(core.database.write, target, copy, source))
+        if isinstance(core := self.base, StoreSaver) and not self.given:
+            yield from self._change(core, target, copy, source)
         else:
-            foreign.require(core, "copy_thread")
-            yield from self._changing(target, called(core, "copy_thread", source, target))
+            foreign.require(self.given or core, "copy_thread")
+            yield from self._pass_on([target], "copy_thread", source, target)
 
     copy_thread, acopy_thread = sync(_copy_thread), awaitable(_copy_thread)
 
@@ -191,9 +220,7 @@ class Lifecycle(BaseCheckpointSaver[Any]):
         if not isinstance(core := self.base, StoreSaver):
             foreign.require(core, "delete_for_runs")
             changed = yield from foreign.threads_of_runs(core, run_ids)
-            yield from called(core, "delete_for_runs", run_ids)
-            for thread_id in changed:
-                yield from self.forget(thread_id)
+            yield from self._pass_on(changed, "delete_for_runs", run_ids)
             return
 
         def keys(tx: Tx, thread_id: str | None = None) -> builtins.list[Key]:
@@ -204,7 +231,11 @@ class Lifecycle(BaseCheckpointSaver[Any]):
             prune.delete_runs(reader, core.database.store.whole_rows, keys(reader.tx, reader.thread_id))
 
         found = yield from core.database.do(core.database.store.read, keys)
-        for thread_id in sorted({key.thread_id for key in found}):
+        changed = {key.thread_id for key in found}
+        if self.given:
+            yield from self._pass_on(changed, "delete_for_runs", run_ids)
+            return
+        for thread_id in sorted(changed):
             yield from self._apply(core, thread_id, delete)
 
     delete_for_runs, adelete_for_runs = sync(_delete_for_runs), awaitable(_delete_for_runs)
@@ -219,6 +250,9 @@ class Lifecycle(BaseCheckpointSaver[Any]):
         dry_run: bool = False,
     ) -> Plan[int]:
         """Rewrite a delta thread in full mode, with the graph's reducers. Returns how many checkpoints changed."""
+        thread_id = checked_text("thread_id", thread_id)
+        if self.given and not dry_run:
+            return self._pass_on([thread_id], "convert", thread_id, graph, subgraphs=subgraphs, head_only=head_only)
         allowed: set[tuple[str, ...]] = set()
         for given in (graph, *(subgraphs or {}).values()):
             attach.declared_deltas(given)
@@ -235,7 +269,7 @@ class Lifecycle(BaseCheckpointSaver[Any]):
             head_only=head_only,
             dry_run=dry_run,
         )
-        return self._apply(core, checked_text("thread_id", thread_id), work, dry_run)
+        return self._apply(core, thread_id, work, dry_run)
 
     convert, aconvert = sync(_convert), awaitable(_convert)
 
@@ -244,6 +278,8 @@ class Lifecycle(BaseCheckpointSaver[Any]):
         core, thread_id = self._ours("repack"), checked_text("thread_id", thread_id)
         if dry_run:
             return (yield from self._apply(core, thread_id, lambda reader: len(rewrite.oldest_first(reader)), True))
+        if self.given:
+            return cast(int, (yield from self._pass_on([thread_id], "repack", thread_id, compact)))
         core.database.require_writable()
         if check_flag("compact", compact):
             yield from core.database.do(core.database.store.enable_pieces)
@@ -272,6 +308,8 @@ class Lifecycle(BaseCheckpointSaver[Any]):
     def _vacuum(self, *, dry_run: bool = False, track: Track = iter) -> Plan[builtins.list[Problem]]:
         """Drop orphaned pieces and writes, and shrink a SQLite file. Returns the orphans."""
         core, dropped = self._ours("vacuum"), []
+        if self.given and not dry_run:
+            return cast(builtins.list[Problem], (yield from self._pass_on((), "vacuum", track=track)))
         if not dry_run:
             core.database.require_writable()
         for thread_id in track((yield from self._all_ids(core))):

@@ -43,21 +43,31 @@ def doomed_by_prune(reader: Reader, keep_last: int) -> set[Key]:
     for key in filter(real.__contains__, keys):
         by_ns[key.ns].append(key)
     kept = {ns: held[-keep_last:] for ns, held in by_ns.items() if keep_last}
-    roots = {key.id for key in kept.get("", ())}
-    # A subgraph call goes with the root checkpoint that made it. A newer root is one that is not saved yet.
-    for row in reader.pages([held[-1] for ns, held in kept.items() if ":" in ns], ROWS_AT_ONCE):
-        root = (json.loads(row.metadata).get("parents") or {}).get("")
-        if root and roots and root not in roots and root < max(roots):
+    # A subgraph call goes with the checkpoint that made it. In order of name, callers come first.
+    for row in reader.pages([kept[ns][-1] for ns in sorted(kept) if ":" in ns], ROWS_AT_ONCE):
+        ns = _calling_namespace(row.key.ns)
+        while ns and ns not in by_ns:
+            ns = _calling_namespace(ns)
+        caller = Key(reader.thread_id, ns, (json.loads(row.metadata).get("parents") or {}).get(ns) or "")
+        # A caller that is newer than all that are stored is not saved yet.
+        superseded = caller.id and ns in by_ns and caller < by_ns[ns][-1] and caller not in kept.get(ns, ())
+        if superseded or (ns in by_ns and ns not in kept):
             del kept[row.key.ns]
     return real.difference(*kept.values())
 
 
+def _calling_namespace(ns: str) -> str:
+    """A call adds `|node:task` to its caller's namespace, and then `|1` if it is that task's second."""
+    return ns.rpartition(":")[0].rpartition("|")[0]
+
+
 def prune(reader: Reader, whole: bool, keep_last: int, dry_run: bool = False) -> int:
     doomed = doomed_by_prune(reader, keep_last)
-    if not dry_run and keep_last:
-        _remove(reader, whole, doomed, fold=True)
-    elif not dry_run:
+    if not dry_run and not keep_last:
         reader.tx.delete_thread(reader.thread_id)
+    elif not dry_run and doomed:
+        _remove(reader, whole, doomed, fold=True)
+        _renew_pieces(reader, whole)
     return len(doomed)
 
 
@@ -65,14 +75,17 @@ def delete_runs(reader: Reader, whole: bool, keys: Collection[Key]) -> None:
     doomed = set(keys)
     anchors = _remove(reader, whole, doomed, fold=False)
     # An exit-durability run hangs its writes on the checkpoint that it started from.
-    freed = False
     for row in reader.pages(anchors, ROWS_AT_ONCE):
         step = json.loads(row.metadata).get("step", -2)
         if tasks := {write.task_id for write in row.writes if is_exit_task(write.task_id, step)}:
             reader.tx.delete_tasks(row.key, tasks)
-            freed = True
-    if freed:
-        reader.tx.delete_pieces(reader.thread_id, rewrite.orphaned_pieces(reader))
+    _renew_pieces(reader, whole)
+
+
+def _renew_pieces(reader: Reader, whole: bool) -> None:
+    """A list is stored as edits to earlier lists, whose pieces hold the items that have since been removed."""
+    if reader.tx.piece_refs(reader.thread_id):
+        rewrite.repack(reader, whole, compact=True)
 
 
 def _remove(reader: Reader, whole: bool, doomed: set[Key], fold: bool) -> list[Key]:

@@ -22,10 +22,11 @@ from delta_savers._plans import Plan, awaitable, sync, work
 from delta_savers._upstream import DeltaSnapshot
 from delta_savers.errors import CheckpointModeMismatchError, SettingError
 from delta_savers.history.cached import CachedHistorySaver
-from delta_savers.history.runs import is_graph_run
+from delta_savers.history.runs import Runs, is_graph_run
 from delta_savers.mode import attach, freeze
 from delta_savers.mode.marker import MARKER, Mode, delta_channels, is_delta, without
-from delta_savers.options import check_mode, resolve_cache
+from delta_savers.options import check_mode, made_for_saver, resolve_cache
+from delta_savers.stores import addresses
 from delta_savers.stores.saver import StoreSaver
 from delta_savers.wrapper import Wrapper
 
@@ -43,6 +44,8 @@ def _use_delta_mode(channels: Sequence[str]) -> str:
 class GatedSaver(Wrapper):
     """Marks delta checkpoints, refuses them in full mode, and caches history, around any saver."""
 
+    _owns_store = False
+
     def __init__(
         self,
         inner: BaseCheckpointSaver[Any],
@@ -56,9 +59,10 @@ class GatedSaver(Wrapper):
         self._snapshot_frequency = freeze.frequency_or_default(snapshot_frequency)
         freeze.check(self._mode, self._snapshot_frequency)
         self._cache = resolve_cache(cache)
-        self._owns_cache = self._cache is not cache
+        self._owns_cache = made_for_saver(self._cache, cache)
         # Shared with the clones that `with_allowlist` makes.
         self._seen: Counter[str] = Counter()
+        self._admitted = Runs()
         if self._cache is not None and self._mode == "delta":
             super().__init__(CachedHistorySaver(inner, self._cache), None, built_inner=True)
         else:
@@ -116,10 +120,17 @@ class GatedSaver(Wrapper):
             raise self._refuse(found.config)
         return found
 
+    def _get_tuple(self, config: RunnableConfig) -> Plan[CheckpointTuple | None]:
+        found = yield from super()._get_tuple(config)
+        if self._mode == "full" and (run := self._admitted.start(config)):
+            run.read(addresses.to_read(found.config if found else config))
+        return found
+
+    get_tuple, aget_tuple = sync(_get_tuple), awaitable(_get_tuple)
+
     def _checking(self, config: RunnableConfig, write: Callable[[], Plan[T]]) -> Plan[T]:
-        """A run has passed the gate when it read its checkpoint. A direct caller has not."""
-        if config["configurable"].get("checkpoint_id"):
-            yield from self._get_tuple(config)
+        """A run has passed the gate when it read its checkpoint. Any other caller has not, whatever its config."""
+        yield from self._get_tuple({"configurable": config.get("configurable") or {}})
         return (yield from write())
 
     def _put(
@@ -136,12 +147,18 @@ class GatedSaver(Wrapper):
             return super()._put(config, checkpoint, marked, new_versions)
         if deltas := delta_channels(metadata, checkpoint["channel_values"]):
             raise self._refuse(config, _use_delta_mode(deltas))
+        passed = False
+        if run := self._admitted.find(config):
+            parent = addresses.to_read(config)
+            if passed := parent in run.steps:
+                run.at(parent.at(checkpoint["id"]))
+                run.steps.pop(parent, None)
         # Savers copy a config's scalars into the metadata.
         for section in ("metadata", "configurable"):
             if MARKER in (values := cast(Any, config.get(section)) or {}):
                 config = cast(RunnableConfig, {**config, section: without(values, MARKER)})
         put = partial(super()._put, config, checkpoint, without(metadata, MARKER), new_versions)
-        return put() if is_graph_run(config) else self._checking(config, put)
+        return put() if passed else self._checking(config, put)
 
     put, aput = sync(_put), awaitable(_put)
 
@@ -159,11 +176,16 @@ class GatedSaver(Wrapper):
     def _put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> Plan[None]:
-        if self._mode == "full" and not is_graph_run(config):
+        if self._mode == "full" and not self._has_read(config):
             return self._checking(config, partial(super()._put_writes, config, writes, task_id, task_path))
         return super()._put_writes(config, writes, task_id, task_path)
 
     put_writes, aput_writes = sync(_put_writes), awaitable(_put_writes)
+
+    def _has_read(self, config: RunnableConfig) -> bool:
+        """Whether a run has passed the gate in this namespace. Its writes can come before their checkpoint."""
+        run, key = self._admitted.find(config), addresses.to_read(config)
+        return run is not None and any(known[:2] == key[:2] for known in list(run.steps))
 
     def _history(self, *, config: RunnableConfig, channels: Sequence[str]) -> Plan[Mapping[str, DeltaChannelHistory]]:
         if self._mode == "delta":
@@ -187,7 +209,7 @@ class GatedSaver(Wrapper):
         """Close the connections that this saver opened. Those that it was given stay open."""
         if self._owns_cache and self._cache is not None:
             self._cache.close()
-        if isinstance(self.base, StoreSaver):
+        if self._owns_store and isinstance(self.base, StoreSaver):
             self.base.database.store.close()
 
     def _close(self) -> Plan[None]:

@@ -45,7 +45,7 @@ def to_list(config: RunnableConfig | None, filter: Mapping[str, Any] | None, bef
 
 
 def metadata(config: RunnableConfig, given: CheckpointMetadata) -> dict[str, Any]:
-    """What the official savers store, except that they drop a NUL silently, where `checked_json` refuses it."""
+    """What the official savers store. Like them, it drops each NUL from a value that is text."""
     merged: dict[str, Any] = dict(given)
     for section in ("metadata", "configurable"):
         source: Any = config.get(section)
@@ -54,7 +54,7 @@ def metadata(config: RunnableConfig, given: CheckpointMetadata) -> dict[str, Any
         for key, value in source.items() if source else ():
             if key not in EXCLUDED_METADATA_KEYS and isinstance(value, SCALARS) and key[:2] != "__":
                 merged.setdefault(key, value)
-    return merged
+    return {key: v.replace("\0", "") if isinstance(v, str) and "\0" in v else v for key, v in merged.items()}
 
 
 def check_run(config: RunnableConfig) -> None:

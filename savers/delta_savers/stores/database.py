@@ -61,10 +61,22 @@ class Database:
         self.require_writable()
         return self.store.write([thread_id, *also], lambda tx: work(Reader(tx, self.codec, thread_id)))
 
+    def change(self, thread_id: str, work: Callable[[Reader], T], *also: str) -> T:
+        """As `write`, for work that deletes or rewrites a thread's rows."""
+
+        def checked(reader: Reader) -> T:
+            reader.tx.require_current()
+            return work(reader)
+
+        result = self.write(thread_id, checked, *also)
+        self.store.scrub()
+        return result
+
     def get(self, key: Key) -> Record | None:
         def fetch(reader: Reader) -> Record | None:
             record = reader.get(key)
-            if record is None or STUB in record.metadata:
+            # A hidden parent is found by its id, since LangGraph's own walk over parents needs it.
+            if record is None or (STUB in record.metadata and not key.id):
                 return None
             reader.make_plain([record])
             if self.compact and not counted(record.metadata):

@@ -86,9 +86,11 @@ def new_version(number: int) -> str:
 
 
 def stays_inline(value: Any, codec: Codec) -> bool:
-    """Whether JSON keeps `value` exactly. Text that should be encrypted, or is long, goes to a blob."""
+    """Whether JSON keeps `value` exactly. What should be encrypted, and long text, go to a blob."""
+    if codec.cipher or codec.opaque:
+        return value is None
     if type(value) is str:
-        return len(value) <= _MAX_INLINE_TEXT and value.isprintable() and not (codec.cipher or codec.opaque)
+        return len(value) <= _MAX_INLINE_TEXT and value.isprintable()
     return value is None or type(value) is bool or (type(value) is int and abs(value) < 2**63)
 
 

@@ -29,6 +29,7 @@ from delta_savers.stores.sql import PIECES
 T = TypeVar("T")
 
 RETRY_SECONDS = 30.0
+_LOCK = "SELECT pg_advisory_xact_lock_shared(?::bigint), pg_advisory_xact_lock(?::bigint)"
 
 
 class PostgresStore(Store):
@@ -44,6 +45,7 @@ class PostgresStore(Store):
         with self._errors(), self._connections.first() as connection:
             info = connection.info
             self.location = f"{info.host}:{info.port}/{info.dbname}" + (f" (schema {schema})" if schema else "")
+            self._schema = schema or self._default_schema(self._tx(connection))
             tx = self._tx(connection)
             if not read_only and _version(tx) < len(MIGRATIONS) - 1:
                 self._migrate(tx)
@@ -56,13 +58,23 @@ class PostgresStore(Store):
                 FROM {migrations} ORDER BY v LIMIT 1"""
             )[0]
             # At a stricter level, a statement would not see what the one before it waited for.
-            self._can_guard = tx.sql("SELECT current_setting('transaction_isolation')") == [("read committed",)]
+            self._can_guard = tx.sees_commits()
             # A pooler such as PgBouncer makes up the process id, and may lose prepared statements.
             self._connections.prepare = backend_pid == info.backend_pid
         # The default, pglz, takes longer over a snapshot than all the rest of a turn.
-        self._lock = "SELECT pg_advisory_xact_lock_shared(?::bigint), pg_advisory_xact_lock(?::bigint)" + (
-            ", set_config('default_toast_compression', 'lz4', true)" if lz4 else ""
+        self._lock = _LOCK + (", set_config('default_toast_compression', 'lz4', true)" if lz4 else "")
+
+    def _default_schema(self, tx: PostgresTx) -> str:
+        """The official `setup()` makes its tables in the first schema. A role that cannot uses the first it finds."""
+        ((schema,),) = tx.sql(
+            """SELECT coalesce((
+                SELECT nspname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+                WHERE c.oid = to_regclass('checkpoints') AND NOT has_schema_privilege(current_schema(), 'CREATE')
+            ), current_schema())::text"""
         )
+        if schema is None:
+            raise StorageError(f"Postgres {self.location} has no schema that search_path names. Pass schema=.")
+        return str(schema)
 
     def _tx(self, connection: Connection[Any]) -> PostgresTx:
         return PostgresTx(connection, self._schema, self._has_task_path, self._connections.prepare)
@@ -71,16 +83,18 @@ class PostgresStore(Store):
         with _transaction(tx):
             tx.sql("SELECT pg_advisory_xact_lock(?::bigint)", _lock_id("set-up"))
             execute = tx.connection.execute
-            if self._schema:
-                schema = sql.Identifier(self._schema)
-                if not tx.sql("SELECT 1 FROM pg_namespace WHERE nspname = ?", self._schema):
-                    execute(sql.SQL("CREATE SCHEMA {}").format(schema), prepare=False)
-                execute(sql.SQL("SET LOCAL search_path TO {}").format(schema), prepare=False)
+            schema = sql.Identifier(str(self._schema))
+            if not tx.sql("SELECT 1 FROM pg_namespace WHERE nspname = ?", self._schema):
+                execute(sql.SQL("CREATE SCHEMA {}").format(schema), prepare=False)
+            ((search_path,),) = tx.sql("SELECT current_setting('search_path')")
+            execute(sql.SQL("SET LOCAL search_path TO {}").format(schema), prepare=False)
             execute(MIGRATIONS[0].encode(), prepare=False)
             for version in range(_version(tx) + 1, len(MIGRATIONS)):
                 # CONCURRENTLY cannot run in a transaction, and deadlocks with a worker that waits for the lock.
                 execute(MIGRATIONS[version].replace(" CONCURRENTLY", "").encode(), prepare=False)
                 tx.sql("INSERT INTO {migrations} (v) VALUES (?)", version)
+            # A local setting lasts until the outermost transaction ends, and that may be the caller's.
+            tx.sql("SELECT set_config('search_path', ?, true)", search_path)
 
     def enable_pieces(self) -> None:
         def create(tx: PostgresTx) -> None:
@@ -123,9 +137,12 @@ class PostgresStore(Store):
 
     def write(self, thread_ids: Sequence[str], work: Callable[[Tx], T]) -> T:
         def locked(tx: PostgresTx) -> T:
+            callers = _in_transaction(tx)
             with _transaction(tx):
                 for lock in sorted(_lock_id(self.identity, thread_id) for thread_id in thread_ids):
-                    tx.sql(self._lock, 0, lock)
+                    tx.sql(_LOCK if callers else self._lock, 0, lock)
+                if callers and not tx.sees_commits():
+                    tx.pin(thread_ids)
                 return work(tx)
 
         return self._run(locked)
@@ -140,7 +157,13 @@ class PostgresStore(Store):
         return int((yield self._send, (statements,), partial(self._asend, statements)) or 0)
 
     def _send(self, statements: Sequence[Statement]) -> bytes | None:
-        return self._run(lambda tx: postgres_pipeline.run(tx.connection, statements, self._connections.prepare))
+        def send(tx: PostgresTx) -> bytes | None:
+            if not _in_transaction(tx):
+                return postgres_pipeline.run(tx.connection, statements, self._connections.prepare)
+            lock = postgres_tx.filled(_LOCK, None, True), statements[0][1]
+            return postgres_pipeline.run(tx.connection, [lock, *statements[1:]], False) if tx.sees_commits() else None
+
+        return self._run(send)
 
     async def _asend(self, statements: Sequence[Statement]) -> bytes | None:
         if self._connections.own_pool and postgres_loop.suits(statements):
@@ -168,9 +191,13 @@ class PostgresStore(Store):
         self._connections.close()
 
 
+def _in_transaction(tx: PostgresTx) -> bool:
+    return tx.connection.info.transaction_status != TransactionStatus.IDLE
+
+
 @contextmanager
 def _transaction(tx: PostgresTx, isolation: str = "READ COMMITTED") -> Iterator[None]:
-    outermost = tx.connection.info.transaction_status == TransactionStatus.IDLE
+    outermost = not _in_transaction(tx)
     with tx.connection.transaction():
         if outermost:
             tx.sql(f"SET TRANSACTION ISOLATION LEVEL {isolation}")

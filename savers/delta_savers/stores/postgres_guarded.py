@@ -51,6 +51,8 @@ def _statement(thread_id: str, conditions: list[Clause], inserts: list[Clause], 
 
 def writes(key: Key, rows: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch) -> Clause:
     conditions: list[Clause] = [(_NO_CHILDREN, *key, key.id, json_list([w.channel for w in rows]))]
+    if rivals.saved:
+        conditions.append((_EXISTS, *key))
     if rivals.channels:
         conditions.append((_NO_RIVALS, *key, json_list(rivals.channels), json_list(rivals.ours)))
     table = f"{{writes}} ({WRITE_KEY}, task_path, channel, type, blob)"

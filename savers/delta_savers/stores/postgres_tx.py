@@ -9,12 +9,13 @@ from typing import Any
 from psycopg import Connection, sql
 from psycopg.abc import Buffer
 from psycopg.adapt import Loader
-from psycopg.errors import UndefinedTable
+from psycopg.errors import SerializationFailure, UndefinedTable
 from psycopg.pq import Format
 from psycopg.rows import tuple_row
 
 from delta_savers.codec.pieces import Piece, Ref, Span
 from delta_savers.codec.wire import Blob
+from delta_savers.errors import StorageError, ThreadConflictError
 from delta_savers.mode.marker import COUNTERS, MARKER, STUB
 from delta_savers.stores.rows import Key, Query, Row, Summary, to_write
 from delta_savers.stores.sql import AT_KEY, IN_KEY_ORDER, PIECES, SqlTx, json_list
@@ -119,6 +120,7 @@ class PostgresTx(SqlTx):
         self._schema = schema
         self._has_task_path = has_task_path
         self._prepare = prepare
+        self._pinned = False
 
     def _answered(self) -> AbstractContextManager[Any]:
         """In a pipeline that the caller has open, results arrive only when a nested one ends."""
@@ -137,6 +139,31 @@ class PostgresTx(SqlTx):
         with self._answered():
             cursor.executemany(filled(statement, self._schema, self._has_task_path), parameters)
         return cursor.rowcount
+
+    def sees_commits(self) -> bool:
+        """Whether each statement sees what was committed before it, and not an earlier snapshot."""
+        return self.sql("SELECT current_setting('transaction_isolation')")[0][0] in (
+            "read committed",
+            "read uncommitted",
+        )
+
+    def pin(self, thread_ids: Sequence[str]) -> None:
+        """A snapshot still shows rows that were deleted after it was taken, but cannot lock them."""
+        self._pinned = True
+        for thread_id in thread_ids:
+            try:
+                self.sql("SELECT 1 FROM {checkpoints} WHERE thread_id = ? FOR SHARE", thread_id)
+            except SerializationFailure:
+                raise ThreadConflictError(
+                    thread_id, "it was deleted or rewritten after your transaction began. Roll back and retry."
+                ) from None
+
+    def require_current(self) -> None:
+        if self._pinned:
+            raise StorageError(
+                "This call must see what other workers have written, and a REPEATABLE READ or SERIALIZABLE "
+                "transaction hides that. Make it in READ COMMITTED, or outside your transaction."
+            )
 
     def has_table(self, table: str) -> bool:
         return self.sql("SELECT to_regclass(?)::oid", table_name(self._schema, table))[0][0] is not None

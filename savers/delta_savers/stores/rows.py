@@ -77,6 +77,8 @@ class Rivals(NamedTuple):
 
     channels: Sequence[str] = ()
     ours: Sequence[str] = ()
+    saved: bool = False
+    """Whether the checkpoint was saved. If it is missing, the write is in a race with a delete."""
 
 
 NO_RIVALS = Rivals()
@@ -174,6 +176,9 @@ class Tx(ABC):
     @abstractmethod
     def delete_pieces(self, thread_id: str, refs: Iterable[Ref]) -> None: ...
 
+    def require_current(self) -> None:  # noqa: B027
+        """Raise if other workers may have committed rows that this transaction cannot see."""
+
     def put_batch(self, thread_id: str, batch: Batch) -> bool:
         """Store the new pieces, unless one that they need is gone."""
         if batch.needs and not self.has_pieces(thread_id, batch.needs):
@@ -184,7 +189,7 @@ class Tx(ABC):
 
     def try_writes(self, key: Key, writes: Sequence[Write], overwrite: bool, rivals: Rivals, batch: Batch) -> int:
         """`put_writes`, if nothing needs a closer look; else 0."""
-        if self.delta_children(key, [write.channel for write in writes]):
+        if (rivals.saved and not self.exists(key)) or self.delta_children(key, [write.channel for write in writes]):
             return 0
         if rivals.channels and any(w.task_id not in rivals.ours for w in self.writes(key, rivals.channels)):
             return 0
@@ -237,6 +242,9 @@ class Store(ABC):
 
     def enable_pieces(self) -> None:  # noqa: B027
         """Create the table of pieces."""
+
+    def scrub(self) -> None:  # noqa: B027
+        """Remove the copies of deleted rows that the store's files still hold."""
 
     def shrink(self) -> None:  # noqa: B027
         """Give free space back to the file system."""

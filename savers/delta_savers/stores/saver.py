@@ -22,7 +22,6 @@ from delta_savers.codec.wire import Blob
 from delta_savers.errors import InputError
 from delta_savers.history import chain
 from delta_savers.history.chain import Step, Trace
-from delta_savers.history.runs import Superstep, digests, is_graph_run
 from delta_savers.limits import checked_channel, checked_text
 from delta_savers.mode.marker import delta_channels
 from delta_savers.stores import addresses, layout
@@ -82,8 +81,7 @@ class StoreSaver(BaseCheckpointSaver[str]):
             return None
         found = self._tuple(record)
         if run:
-            run.newest = record.key.id
-            run.steps.setdefault(record.key, Superstep(digests(record.writes)))
+            run.read(record.key, record.writes)
             run.saw(delta_channels(found.metadata, found.checkpoint["channel_values"]))
         return found
 
@@ -171,7 +169,7 @@ class StoreSaver(BaseCheckpointSaver[str]):
                 record.carried.add(channel)
         if run:
             run.saw(delta_channels(metadata, checkpoint["channel_values"]))
-        continues = is_graph_run(config) and not versions.keys() <= new_versions.keys()
+        continues = not versions.keys() <= new_versions.keys() or (not run and database.runs.precedes_cut(parent))
         return self._writing(PutCheckpoint(database, record, continues, run).plan(parent, new_versions, size), size)
 
     def _inline(self, value: Any) -> bool:

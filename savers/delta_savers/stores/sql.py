@@ -135,5 +135,6 @@ class SqlTx(Tx):
 
 
 def on_write_conflict(overwrite: bool) -> str:
+    """An error, interrupt or resume has a negative place, and always replaces what was there."""
     replace = "UPDATE SET channel = excluded.channel, type = excluded.type, {value} = excluded.{value}"
-    return f"ON CONFLICT ({WRITE_KEY}) DO {replace if overwrite else 'NOTHING'}"
+    return f"ON CONFLICT ({WRITE_KEY}) DO {replace}{'' if overwrite else ' WHERE excluded.idx < 0'}"

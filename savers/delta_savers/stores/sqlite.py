@@ -5,7 +5,7 @@ import secrets
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 # Long, because converting or repacking a big thread holds the file's one write lock.
 BUSY_SECONDS = 600.0
+_READERS_MILLISECONDS = 250
 _FAILURES = (sqlite3.Error, OSError)
 
 
@@ -41,7 +42,8 @@ class SqliteStore(Store):
             with self._connections.write_lock:
                 connection = self._connections.writer()
                 if not read_only:
-                    _set_up(connection)
+                    with _autocommit(connection):
+                        _set_up(connection)
                 tx = SqliteTx(connection, True)
                 columns = {name for (name,) in tx.sql("SELECT name FROM pragma_table_info('writes')")}
                 file = tx.sql("SELECT file FROM pragma_database_list WHERE name = 'main'")[0][0]
@@ -56,9 +58,14 @@ class SqliteStore(Store):
             if target.text_factory is bytes:
                 raise SettingError("SqliteSaver reads text as str: it needs a connection without text_factory=bytes")
             return borrowed(target)
-        if target == ":memory:":
+        if self.location == ":memory:":
             return Shared(sqlite3.connect(target, check_same_thread=False, isolation_level=None), owned=True)
-        if not self.location or "://" in self.location:
+        if self.location.startswith("file:"):
+            raise SettingError(
+                "SqliteSaver takes no file: URI. Pass sqlite3.connect(uri, uri=True, check_same_thread=False), "
+                "or the absolute path of a file that has such a name."
+            )
+        if not self.location or "://" in self.location or self.location.startswith("sqlite:"):
             raise SettingError("SqliteSaver takes a file's path or a connection. For a URL, use open_saver.")
         path = Path(target).expanduser().absolute()
         if self._read_only and not path.exists():
@@ -66,9 +73,7 @@ class SqliteStore(Store):
         if not self._read_only:
             path.parent.mkdir(parents=True, exist_ok=True)
         uri = f"{path.as_uri()}?mode={'ro' if self._read_only else 'rwc'}"
-        return Pooled(
-            partial(sqlite3.connect, uri, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
-        )
+        return Pooled(partial(_connect, uri))
 
     def _failure(self, error: Exception) -> StorageError:
         return StorageError(f"SQLite database {self.location}: {error}")
@@ -104,7 +109,8 @@ class SqliteStore(Store):
         return lambda connection: work(SqliteTx(connection, self._has_task_path))
 
     def write(self, thread_ids: Sequence[str], work: Callable[[Tx], T]) -> T:
-        with self._errors():
+        # A caller's connection may be one that leaves deleted rows in the file's free space.
+        with self._errors(), self._pragma("secure_delete", 1):
             return cast(T, commits.alone(self._connections, self._on_connection(work)))
 
     def try_writes(
@@ -131,16 +137,50 @@ class SqliteStore(Store):
     def enable_pieces(self) -> None:
         self._execute(CREATE_PIECES)
 
+    def scrub(self) -> None:
+        """The WAL holds earlier versions of each page. It cannot be emptied while a read of it is in progress."""
+        with suppress(StorageError, sqlite3.OperationalError), self._pragma("busy_timeout", _READERS_MILLISECONDS):
+            self._execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    @contextmanager
+    def _pragma(self, name: str, value: int) -> Iterator[None]:
+        with self._connections.write_lock:
+            tx = SqliteTx(self._connections.writer(), self._has_task_path)
+            ((before,),) = tx.sql(f"PRAGMA {name}")
+            tx.sql(f"PRAGMA {name} = {value}")
+            try:
+                yield
+            finally:
+                tx.sql(f"PRAGMA {name} = {'FAST' if (name, before) == ('secure_delete', 2) else before}")
+
     def shrink(self) -> None:
         self._execute("VACUUM")
         self._execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def _execute(self, statement: str) -> None:
-        with self._errors(), self._connections.write_lock:
-            self._connections.writer().execute(statement).fetchall()
+        with self._errors(), self._connections.write_lock, _autocommit(connection := self._connections.writer()):
+            connection.execute(statement).fetchall()
 
     def close(self) -> None:
         self._connections.close()
+
+
+def _connect(uri: str) -> sqlite3.Connection:
+    connection = sqlite3.connect(uri, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+    connection.execute("PRAGMA secure_delete = ON").fetchall()
+    return connection
+
+
+@contextmanager
+def _autocommit(connection: Any) -> Iterator[None]:
+    """Leave the standing transaction of `autocommit=False`, for statements that cannot run in one."""
+    if switch := commits.always_in_transaction(connection):
+        connection.autocommit = True
+    try:
+        yield
+    finally:
+        if switch:
+            connection.autocommit = False
 
 
 def _set_up(connection: sqlite3.Connection) -> None:

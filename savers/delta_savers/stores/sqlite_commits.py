@@ -83,12 +83,19 @@ def _commit(connection: sqlite3.Connection, jobs: list[_Job]) -> None:
             undo = ("ROLLBACK TO delta_savers", "RELEASE delta_savers")
         for job in jobs:
             job.result = True if entries else job.work(connection)
-        if connection.in_transaction:
+        if always_in_transaction(connection):
+            connection.commit()  # which opens the next, as its owner expects
+        elif connection.in_transaction:
             _switched(connection, "COMMIT")
     except BaseException:
         for statement in undo if connection.in_transaction else ():
             connection.execute(statement)
         raise
+
+
+def always_in_transaction(connection: sqlite3.Connection) -> bool:
+    """Whether it was made with `autocommit=False`, which Python 3.12 added."""
+    return getattr(connection, "autocommit", None) is False
 
 
 def _switched(connection: sqlite3.Connection, statement: str) -> bool:

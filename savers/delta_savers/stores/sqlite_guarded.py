@@ -22,7 +22,7 @@ _MAX_BYTES = 2**16
 
 _VIEW = "delta_savers_inbox"
 _COLUMNS = ("kind", "thread_id", "ns", "id", "owner", "number", "text", "channel", "names", "type", "data")
-_WRITE, _ROW, _PIECE, _NEED = range(4)
+_WRITE, _ROW, _PIECE, _NEED, _WRITE_AT_SAVED = range(5)
 
 _REFUSE = "SELECT RAISE(ABORT, 'refused') WHERE"
 _AT = "thread_id = new.thread_id AND checkpoint_ns = new.ns AND checkpoint_id ="
@@ -38,6 +38,7 @@ _TRIGGERS = {
                 SELECT count(*) FROM writes WHERE {_AT} new.owner AND {_NAMED.format("channel")});
         {PUT_ROW} VALUES (new.thread_id, new.ns, new.id, new.owner, new.type, new.data, new.text)""",
 }
+_TRIGGERS[_WRITE_AT_SAVED] = f"{_REFUSE} NOT EXISTS (SELECT 1 FROM checkpoints WHERE {_AT} new.id); {_TRIGGERS[_WRITE]}"
 _PIECE_TRIGGERS = {
     _PIECE: f"""INSERT OR IGNORE INTO {PIECES} (thread_id, chain, seq, type, blob)
         VALUES (new.thread_id, new.id, new.number, new.type, new.data)""",
@@ -87,10 +88,10 @@ class Entries:
 
 def writes(key: Key, rows: Sequence[Write], rivals: Rivals, batch: Batch) -> Entries:
     thread_id, ns, id_ = key
-    entries = Entries(thread_id, batch)
+    entries, entry = Entries(thread_id, batch), _WRITE_AT_SAVED if rivals.saved else _WRITE
     for task_path, task_id, idx, channel, (kind, data) in rows:
         ours = json_list(rivals.ours) if channel in rivals.channels else ""
-        entries.values += _WRITE, thread_id, ns, id_, task_id, idx, task_path, channel, ours, kind, data
+        entries.values += entry, thread_id, ns, id_, task_id, idx, task_path, channel, ours, kind, data
         entries.size += len(data)
     return entries
 

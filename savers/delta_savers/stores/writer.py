@@ -14,7 +14,7 @@ from delta_savers.codec import packer
 from delta_savers.codec.pieces import NO_PIECES, Batch, Known
 from delta_savers.codec.wire import Blob
 from delta_savers.errors import BrokenHistoryError
-from delta_savers.history import conflicts
+from delta_savers.history import conflicts, leftovers
 from delta_savers.history.chain import Step
 from delta_savers.history.runs import Run, Superstep
 from delta_savers.history.stubs import new_stub
@@ -57,6 +57,19 @@ class _Put:
         if compact and size >= packer.WORTH_SHARING:
             return self._with_pieces()
         return self.commit(self.encode(packer.whole if compact else None), NO_PIECES)
+
+    def store_unless_deleted(self, size: int, at: Key) -> Plan[Any]:
+        """A run whose checkpoint was deleted takes back what it has stored since: writes can come before their row."""
+        if not (run := self.run):
+            return (yield from self.store(size))
+        try:
+            result = None if run.deleted else (yield from self.store(size))
+        except conflicts.Deleted:
+            run.deleted = at
+        if not (gone := run.deleted):
+            return result
+        yield from self._locked(leftovers.remove, {at, *list(run.steps)})
+        raise conflicts.deleted(gone)
 
     def _with_pieces(self) -> Plan[Any]:
         codec = self.database.codec
@@ -110,9 +123,8 @@ class PutWrites(_Put):
                 if known and write.channel not in step.claimed and write.channel not in unclaimed:
                     unclaimed.append(write.channel)
         # The first run to store a write has the step, so that of two in a race, one wins.
-        if unclaimed:
-            self._rivals = Rivals(unclaimed, step.tasks())
-        count = yield from self.store(size)
+        self._rivals = Rivals(unclaimed, step.tasks() if unclaimed else (), step.saved)
+        count = yield from self.store_unless_deleted(size, self.key)
         step.claimed += tuple(unclaimed)
         if count < len(writes):
             step.unstored[writes[0].task_id] = writes
@@ -133,6 +145,12 @@ class PutWrites(_Put):
         return self.run is not None and self.run.awaits(self.key)
 
     def _carefully(self, encoded: Sequence[Write], overwrite: bool, batch: Batch, reader: Reader) -> int:
+        if self.run and self._step and self._step.saved and not reader.tx.exists(self.key):
+            if self.key in self.run.steps:
+                raise conflicts.deleted(self.key)
+            return 0  # the run has moved on to a child, and a prune took this one
+        if self._step and self._step.inherited and self._rivals.channels:
+            reader.tx.require_current()
         admitted = conflicts.admit_writes(reader, self.key, self._writes, self._step, self._rivals.channels)
         places = {write.idx for write in admitted}
         _put_batch(reader, batch)
@@ -164,12 +182,15 @@ class PutCheckpoint(_Put):
                 parent = (yield from self._adopt_command(run)) or parent
             self._step = step = run.steps.pop(parent, None) or Superstep()
             self._ours = step.whole(database.recent().take(step), self._channels)
-        elif not deltas:
-            self._ours = []
+            self._continues |= step.saved
+            if run.at(key).saved or (not record.parent_id and record.versions.keys() & replayed):
+                self._ours = None
         known = database.codec.memos.of(key.thread_id).pieces if database.compact else None
         if known and record.parent_id and known.tips.get(key.ns) != record.parent_id:
             known = known if (yield from self._read_parent(record.parent_id)) else None
-        taken = yield from self.store(size)
+        taken = yield from self.store_unless_deleted(size, parent)
+        if run:
+            run.at(key).saved = True
         if known:
             known.tips[key.ns] = key.id
         return key, _steps(record, replayed, self._channels, taken)
@@ -186,6 +207,7 @@ class PutCheckpoint(_Put):
         return (yield from self._locked(self._carefully, encoded, batch))
 
     def _carefully(self, row: Row, batch: Batch, reader: Reader) -> list[Write]:
+        conflicts.admit_replacement(reader, self._record)
         taken, missing = conflicts.admit_checkpoint(reader, self._record, self._step, self._continues)
         _put_batch(reader, batch)
         if missing:
