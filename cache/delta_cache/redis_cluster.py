@@ -26,6 +26,7 @@ class _LazyCluster:
 
     def close(self) -> None:
         if (cluster := self._cluster.take()) is not None:
+            cluster.disconnect_connection_pools()  # older redis-py does not close the pools that a URL made
             cluster.close()
 
 
