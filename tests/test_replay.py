@@ -19,6 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, AIMessageChunk, ChatMessage, HumanMessage, RemoveMessage
 from langgraph.channels.delta import DeltaChannel
+from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver as OfficialMemory
 from langgraph.checkpoint.postgres import PostgresSaver as OfficialPostgres
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
@@ -124,7 +125,7 @@ def shown(value):
         return f"{type(value).__name__}({', '.join(f'{key!r}: {shown(item)}' for key, item in value.items())})"
     if isinstance(value, list | tuple):
         return f"{type(value).__name__}({', '.join(map(shown, value))})"
-    return re.sub(r"\w{8}-\w{4}-4\w{3}-\w{4}-\w{12}", "random", repr(value))
+    return re.sub(r"\w{8}-\w{4}-[45]\w{3}-\w{4}-\w{12}", "made up", repr(value))
 
 
 def snapshots(app, channel="x"):
@@ -192,7 +193,7 @@ odd = st.sampled_from(
         OrderedDict(a=1),
         defaultdict(list, a=[1]),
         deque([1], maxlen=1),
-        bytearray(b"x"),
+        {"k": bytearray(b"x")},
         float("nan"),
         "\ud800",
         Color.RED,
@@ -270,7 +271,9 @@ def test_every_write_by_every_route_gives_full_modes_state(name):
     @settings(max_examples=(60 if name == "add_messages" else 15) * EFFORT)
     @given(turns_for(name), st.sampled_from([2, 3, 50]), st.booleans())
     def check(turns, frequency, official):
-        expected = script.play(script.full(), turns)
+        # Before langgraph 1.2.25, full mode itself splits a bare message tuple that a `Command` wrote.
+        listed = [[[part] if isinstance(part, tuple) else part for part in turn] for turn in turns]
+        expected = script.play(script.full(), listed if name == "add_messages" else turns)
         saver = OfficialMemory() if official else InMemorySaver(mode="delta")
         assert script.play(script.delta(saver, frequency), turns) == expected
         finished.append(isinstance(expected[-1], str))
@@ -309,6 +312,20 @@ def test_the_official_savers_keep_it_too(new_database, durability):
     with OfficialPostgres.from_conn_string(new_database("postgres").address) as saver:
         saver.setup()
         assert_cases_match(lambda: saver, durability)
+
+
+class Forwarding(BaseCheckpointSaver):
+    """Like the adapter of LangGraph's server, it leaves history to LangGraph's walk over parents."""
+
+    def __init__(self, inner):
+        super().__init__()
+        for name in ("get_tuple", "list", "put", "put_writes", "delete_thread", "get_next_version"):
+            setattr(self, name, getattr(inner, name))
+
+
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+def test_a_plain_walk_over_parents_finds_it(durability):
+    assert_cases_match(lambda: Forwarding(InMemorySaver(mode="delta")), durability)
 
 
 @pytest.mark.parametrize(
