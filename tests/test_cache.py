@@ -163,12 +163,20 @@ def test_deleting_a_thread_purges_exactly_that_thread(new_database, backend, mod
     assert backend.stats()["full_walks"] == 0
 
 
-def test_a_read_in_flight_cannot_refill_the_cache_after_a_delete(db, backend, monkeypatch):
+def test_a_read_in_flight_cannot_refill_the_cache_after_a_delete(db, backend, redis_url):
+    class DeletedBeforeTheFill(type(backend)):
+        def write(self, *args, **kwargs):
+            deleter.delete_thread("t")
+            return super().write(*args, **kwargs)
+
     talk(db.open(cache=None).attach(line(echo)), 2)
+    if backend.name == "redis":
+        backend = db.stack.enter_context(closing(DeletedBeforeTheFill(redis_url, key_prefix=backend.key_prefix)))
+    else:
+        backend = DeletedBeforeTheFill()
     reader, deleter = db.open(cache=backend), db.open(cache=backend)
-    walk = reader.base.database.traces
-    monkeypatch.setattr(reader.base.database, "traces", lambda *args: (walk(*args), deleter.delete_thread("t"))[0])
     assert len(read(reader.attach(line(echo)))) == 4
+    assert deleter.thread_mode("t") is None
     assert (keys(backend) if backend.name == "redis" else backend.stats()["bytes"]) in ([], 0)
 
 

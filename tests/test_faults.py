@@ -21,6 +21,7 @@ from tests.conftest import LONG
 from tests.support import servers, workers
 from tests.support.databases import Database
 from tests.support.graphs import contents, echo, history, line, long_text, read, talk, thread
+from tests.support.relays import losing_commit_replies
 from tests.support.tripwires import tripwire
 
 
@@ -133,25 +134,15 @@ def test_postgres_goes_away_between_turns_and_during_one(own_postgres, breakable
     assert breakable.sql("SELECT count(*) FROM checkpoints") == [(21,)]
 
 
-def test_a_write_whose_acknowledgement_is_lost_is_not_doubled(breakable, monkeypatch):
-    saver = breakable.open()
-    store, run = saver.base.database.store, saver.base.database.store._run
-
-    def run_and_lose_the_first_reply(work):
-        lost = []
-
-        def attempt(tx):
-            result = work(tx)
-            if not lost:
-                lost.append(tx.sql("SELECT 1"))
-                tx.sql("SELECT pg_terminate_backend(pg_backend_pid())")
-            return result
-
-        return run(attempt)
-
-    monkeypatch.setattr(store, "_run", run_and_lose_the_first_reply)
-    assert talk(saver.attach(line(echo)), 6, words=long_text) == read(breakable.open().attach(line(echo)))
-    assert breakable.sql("SELECT count(*) FROM checkpoint_writes WHERE channel = 'messages'") == [(12,)]
+def test_a_write_whose_acknowledgement_is_lost_is_not_doubled(own_postgres, breakable):
+    reader = breakable.open().attach(line(echo))
+    with (
+        losing_commit_replies(breakable, own_postgres.port) as (address, lost),
+        PostgresSaver(address, mode="delta", compact=breakable.compact) as saver,
+    ):
+        assert talk(saver.attach(line(echo)), 4, words=long_text) == read(reader)
+    assert len(lost) >= 4
+    assert breakable.sql("SELECT count(*) FROM checkpoint_writes WHERE channel = 'messages'") == [(8,)]
 
 
 def test_through_pgbouncer_with_schemas_and_several_workers_starting_at_once(own_postgres, compact):
