@@ -23,6 +23,7 @@ lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: .venv/dev-installed servers
 	$(BIN)/python -m benchmarks $(ARGS)

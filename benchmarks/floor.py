@@ -3,7 +3,8 @@
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, copy_checkpoint
 
 from delta_savers.codec.values import Codec
-from delta_savers.codec.wire import MSGPACK, Blob, array_header
+from delta_savers.codec.wire import MSGPACK, array_header
+from delta_savers.model.rows import Blob
 
 
 class Floor(BaseCheckpointSaver):

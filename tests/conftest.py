@@ -1,5 +1,6 @@
 import os
 import uuid
+import zlib
 from contextlib import ExitStack, closing
 from importlib.metadata import version
 
@@ -9,8 +10,9 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from packaging.version import Version
 
 from delta_savers import RedisCache
-from delta_savers.mode import freeze
+from delta_savers.model import freeze
 from tests.support import servers
+from tests.support.connections import CONNECTIONS
 from tests.support.databases import ON_DISK, STORES, Database
 from tests.support.graphs import Awaited
 
@@ -49,11 +51,11 @@ def unfrozen(monkeypatch):
 def new_database(request, tmp_path):
     with ExitStack() as stack:
 
-        def new(kind, compact=False):
+        def new(kind, compact=False, connection="address"):
             address = str(tmp_path / f"{uuid.uuid4().hex}.db")
             if kind == "postgres":
                 address, _ = stack.enter_context(servers.scratch_schema(request.getfixturevalue("postgres_url")))
-            return stack.enter_context(closing(Database(kind, address, compact)))
+            return stack.enter_context(closing(Database(kind, address, compact, connection)))
 
         yield new
 
@@ -65,8 +67,10 @@ def compact(request):
 
 @pytest.fixture(params=STORES)
 def db(request, new_database, compact):
-    """Each store, in each format."""
-    return new_database(request.param, compact)
+    """Each store, in each format. Tests share out the kinds of connection; `SEED` deals them again."""
+    kinds = CONNECTIONS[request.param]
+    choice = zlib.crc32(f"{request.node.name}{os.environ.get('SEED', '')}".encode())
+    return new_database(request.param, compact, kinds[choice % len(kinds)])
 
 
 @pytest.fixture(params=ON_DISK)

@@ -15,7 +15,7 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from pydantic import BaseModel
 
 from delta_savers import InMemorySaver, SettingError, delta_messages
-from delta_savers.mode.marker import COUNTERS
+from delta_savers.model.marker import COUNTERS
 from tests.support.graphs import State, delta_state, echo, history, line, read, say, talk, thread
 from tests.support.strategies import builds
 

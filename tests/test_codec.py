@@ -16,11 +16,11 @@ from langgraph.checkpoint.serde.event_hooks import register_serde_event_listener
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from pydantic import BaseModel, field_validator
 
-from delta_savers._upstream import DeltaSnapshot
 from delta_savers.codec import messages
 from delta_savers.codec.lists import BLOCK, READS_FOR_A_TEMPLATE
 from delta_savers.codec.values import Codec
-from delta_savers.codec.wire import Blob
+from delta_savers.model.rows import Blob
+from delta_savers.model.upstream import DeltaSnapshot
 from tests.conftest import EFFORT
 from tests.support.strategies import builds
 

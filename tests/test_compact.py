@@ -8,10 +8,10 @@ from langchain_core.messages import AIMessage, RemoveMessage
 
 from benchmarks.workloads import chat, question, text
 from delta_savers import BrokenHistoryError, StorageError
-from delta_savers.codec import frames, packer
-from delta_savers.codec.pieces import Known, Packed
-from delta_savers.codec.unpacker import Unpacker
-from delta_savers.codec.wire import Blob
+from delta_savers.codec.compact import frames, packer
+from delta_savers.codec.compact.pieces import Packed, PieceIndex
+from delta_savers.codec.compact.unpacker import Unpacker
+from delta_savers.model.rows import Blob
 from tests.support.databases import ON_DISK, STORES
 from tests.support.graphs import echo, history, line, long_text, read, say, talk, thread
 
@@ -45,7 +45,7 @@ splices = st.tuples(
 @settings(max_examples=150)
 @given(st.sampled_from([0, 40]), st.lists(splices, max_size=12))
 def test_any_run_of_edits_reads_back_byte_for_byte(length, steps):
-    pieces, stored, writers, warm = [], [], [Known(), Known()], Known()
+    pieces, stored, writers, warm = [], [], [PieceIndex(), PieceIndex()], PieceIndex()
     items = [f"{number:40}" for number in range(length)]
 
     def fetch(spans):
@@ -60,7 +60,7 @@ def test_any_run_of_edits_reads_back_byte_for_byte(length, steps):
         assert batch.needs <= {piece[:2] for piece in pieces}
         pieces += batch.new
         stored.append((value, blob))
-        for known in (Known(), warm, writers[not writer]):
+        for known in (PieceIndex(), warm, writers[not writer]):
             assert Unpacker(known, lambda piece: piece, fetch).expand([value]) == [blob]
     assert Unpacker(warm, lambda piece: piece, fetch).expand([v for v, _ in stored]) == [blob for _, blob in stored]
 

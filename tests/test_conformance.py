@@ -10,6 +10,7 @@ from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver as OfficialAsyncSql
 from delta_savers import CachedHistorySaver, GatedSaver, MemoryCache
 
 BASE = {"put", "put_writes", "get_tuple", "list", "delete_thread"}
+EVERYTHING = BASE | {"prune", "copy_thread", "delete_for_runs"}
 WRAPPERS = {
     "gate-full": GatedSaver,
     "gate-delta": lambda inner: GatedSaver(inner, mode="delta"),
@@ -28,15 +29,16 @@ async def passed(saver):
 
 @pytest.mark.parametrize("mode", ["full", "delta"])
 async def test_stores_have_every_capability(db, mode):
-    assert await passed(db.open(mode)) == BASE | {"prune", "copy_thread", "delete_for_runs"}
+    assert await passed(db.open(mode)) == EVERYTHING
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
-async def test_wrappers_have_the_capabilities_of_what_they_wrap(wrap, new_database):
+async def test_wrappers_claim_only_what_they_can_do(wrap, new_database):
     assert await passed(wrap(OfficialMemory())) == BASE
     async with aiosqlite.connect(":memory:") as connection:
-        assert await passed(wrap(OfficialAsyncSqlite(connection))) == BASE
+        assert await passed(wrap(OfficialAsyncSqlite(connection))) == EVERYTHING
+        assert await passed(wrap(type("Subclass", (OfficialAsyncSqlite,), {})(connection))) == BASE
     async with OfficialAsyncPostgres.from_conn_string(new_database("postgres").address) as official:
         await official.setup()
-        assert await passed(wrap(official)) == BASE | {"prune"}
+        assert await passed(wrap(official)) == EVERYTHING
     assert len(await passed(wrap(new_database("sqlite").open("full")))) == 8

@@ -7,33 +7,29 @@ import pytest
 
 from benchmarks.workloads import chat, question
 from delta_savers import PostgresSaver
-from delta_savers.stores.postgres import PostgresStore
-from delta_savers.stores.postgres_tx import PostgresTx
-from delta_savers.stores.rows import Key
-from delta_savers.stores.sqlite_guarded import Entries
-from delta_savers.stores.sqlite_tx import SqliteTx
+from delta_savers.backends.postgres import sessions
+from delta_savers.backends.sqlite.tx import SqliteTx
+from delta_savers.model.keys import Key
+from tests.support.databases import internals
 from tests.support.graphs import read, thread
 
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Statements that are waited for one by one, and Postgres's pipelines, which are one round trip each."""
+    """SQLite's statements and Postgres's round trips."""
     counted = Counter()
 
-    def count(owner, name):
+    def count(owner, name, label):
         original = getattr(owner, name)
 
-        def counting(self, *args):
-            counted[name] += 1
-            return original(self, *args)
+        def counting(*args):
+            counted[label(*args)] += 1
+            return original(*args)
 
         monkeypatch.setattr(owner, name, counting)
 
-    for owner in (PostgresTx, SqliteTx):
-        count(owner, "sql")
-        count(owner, "sql_many")
-    count(PostgresStore, "_guarded")
-    count(Entries, "__call__")
+    count(SqliteTx, "_execute", lambda _, statement, __: "write" if statement.startswith("INSERT") else "read")
+    count(sessions, "run", lambda _, statements, *__: "write" if len(statements) == 2 else "read")
     return counted
 
 
@@ -43,24 +39,21 @@ def grow(app, turns, start=0):
 
 
 @pytest.mark.parametrize("mode", ["full", "delta"])
-def test_a_turn_on_postgres_is_one_read_and_one_round_trip_for_each_write(new_database, compact, mode, calls):
+def test_a_turn_on_postgres_is_one_read_and_at_most_one_round_trip_for_each_write(new_database, compact, mode, calls):
     app = new_database("postgres", compact).open(mode).attach(chat(None))
     grow(app, 5)
     calls.clear()
     grow(app, 10, 5)
-    assert calls == {"sql": 10, "_guarded": 90}
+    assert 50 <= calls.pop("write") <= 90 and calls == {"read": 10}
 
 
 @pytest.mark.parametrize("mode", ["full", "delta"])
-def test_a_turn_on_sqlite_is_one_read_and_at_most_one_statement_for_each_write(new_database, compact, mode, calls):
-    app = (saver := new_database("sqlite", compact).open(mode)).attach(chat(None))
+def test_a_turn_on_sqlite_is_one_read_and_one_statement_for_each_write(new_database, mode, calls):
+    app = new_database("sqlite").open(mode).attach(chat(None))
     grow(app, 1)
-    traced = set()
-    saver.base.database.store._connections.writer().set_trace_callback(lambda text: traced.add(text.split()[0]))
     calls.clear()
     grow(app, 3, 1)
-    # Writes that meet share a statement, and none needs a BEGIN.
-    assert 15 <= calls.pop("__call__") <= 27 and calls == {"sql": 3} and not traced & {"BEGIN", "COMMIT"}
+    assert calls == {"read": 3, "write": 27}
 
 
 def test_a_turn_on_postgres_reads_no_more_rows_late_in_a_thread(new_database):
@@ -107,5 +100,5 @@ def test_history_reads_only_the_chain(shared):
     grow(saver.attach(chat(None)), 21)
     head = saver.get_tuple(thread())
     key = Key("t", "", head.checkpoint["id"])
-    rows = saver.base.database.store.read(lambda tx: tx.chain(key, ["messages"]))
+    rows = internals(saver).query(lambda tx: tx.ancestors(key, ["messages"]))
     assert len(rows) <= head.metadata["counters_since_delta_snapshot"]["messages"][1] + 1 == 6

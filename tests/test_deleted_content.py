@@ -229,14 +229,17 @@ def test_an_object_in_a_runs_config_is_let_go(new_database):
 def test_reading_with_one_metadata_dict_takes_no_more_memory_as_it_goes_on(mode):
     saver, shared_metadata = InMemorySaver(mode=mode, cache=None), {"user": "u"}
     config, configs = thread(checkpoint_ns=""), []
-    for _ in range(600):
+    for _ in range(3000):
         configs.append(config := saver.put(config, empty_checkpoint(), {}, {}))
     tracemalloc.start()
     try:
-        for config in configs:
-            assert saver.get_tuple({**config, "metadata": shared_metadata, "recursion_limit": 25})
-        gc.collect()
-        assert tracemalloc.get_traced_memory()[0] < 50 * len(configs)
+        held = []
+        for half in (configs[:1500], configs[1500:]):
+            for config in half:
+                assert saver.get_tuple({**config, "metadata": shared_metadata, "recursion_limit": 25})
+            gc.collect()
+            held.append(tracemalloc.get_traced_memory()[0])
+        assert held[1] - held[0] < 30 * 1500
     finally:
         tracemalloc.stop()
 

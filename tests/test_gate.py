@@ -13,7 +13,7 @@ from langgraph.checkpoint.memory import InMemorySaver as OfficialMemory
 from langgraph.graph import MessagesState
 
 from delta_savers import CheckpointModeMismatchError, GatedSaver, InMemorySaver
-from delta_savers.mode.marker import COUNTERS, MARKER
+from delta_savers.model.marker import COUNTERS, MARKER
 from tests.support.graphs import State, delta_state, echo, line, read, say, talk, thread
 
 REFUSAL = "Thread t: Thread requires delta mode; materialize and convert its checkpoints before using full mode."

@@ -12,7 +12,8 @@ from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver as OfficialMemory
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
-from delta_savers import InputError, limits
+from delta_savers import InputError
+from delta_savers.model import limits
 from tests.support.graphs import echo, line, long_text, read, say, talk, thread
 
 AWKWARD = [

@@ -16,7 +16,8 @@ from langgraph.graph import START, StateGraph, add_messages
 from langgraph.types import Command, interrupt
 
 from delta_savers import GatedSaver, SettingError, ThreadConflictError, UnsupportedError
-from delta_savers.mode.marker import MARKER
+from delta_savers.model.marker import MARKER
+from tests.conftest import needs
 from tests.support.graphs import State, ask, contents, echo, history, line, long_text, read, say, talk, thread
 
 CHANNELS = ("messages", "notes")
@@ -273,8 +274,10 @@ def test_memory_follows_the_state_and_not_the_history(new_database):
         tracemalloc.stop()
 
 
+@needs("langgraph-checkpoint-postgres", "3.2")
 def test_another_savers_own_method_is_used_only_where_it_is_safe(new_database):
     official = new_database("postgres").official()
+    official.__class__ = type("PostgresSaver", (type(official),), {})
     talk(GatedSaver(official).attach(line(echo)), 3, "full")
     saver = GatedSaver(official, mode="delta")
     app = saver.attach(line(echo))

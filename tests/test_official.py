@@ -164,9 +164,9 @@ async def test_official_async_code_runs_with_only_the_import_changed(new_databas
         AsyncPostgresSaver.from_conn_string(url, **options) as postgres,
         AsyncConnectionPool(url, kwargs={"autocommit": True}, open=False) as pool,
     ):
-        wrapping = [AsyncSqliteSaver(connection, **options), AsyncPostgresSaver(pool, **options)]
-        assert [saver.status()["backend"] for saver in wrapping] == ["AsyncSqliteSaver", "AsyncPostgresSaver"]
-        for name, saver in enumerate([sqlite, postgres, *wrapping]):
+        given = [AsyncSqliteSaver(connection, **options), AsyncPostgresSaver(pool, **options)]
+        assert [saver.status()["backend"] for saver in given] == ["sqlite", "postgres"]
+        for name, saver in enumerate([sqlite, postgres, *given]):
             await saver.setup()
             app = saver.attach(line(echo))
             for turn in range(7):

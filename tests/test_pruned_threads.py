@@ -3,23 +3,12 @@
 from collections import Counter
 
 import pytest
-from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.types import Command, interrupt
 
 from delta_savers import CheckpointModeMismatchError
 from tests.support.databases import STORES
 from tests.support.graphs import contents, echo, history, line, read, say, talk, thread
-
-
-class Forwarding(BaseCheckpointSaver):
-    """As LangGraph's server wraps a saver: history is left to LangGraph's own walk over parents."""
-
-    def __init__(self, saver):
-        super().__init__()
-        for name in ("get_tuple", "list", "put", "put_writes"):
-            setattr(self, name, getattr(saver, name))
-            setattr(self, f"a{name}", getattr(saver, f"a{name}"))
-        self.get_next_version = saver.get_next_version
+from tests.support.wrappers import Forwarding
 
 
 def forwarded(saver, graph):
@@ -54,7 +43,7 @@ def test_the_hidden_parent_is_found_by_its_id_alone(store):
     saver.prune(["t"])
     head = saver.get_tuple(thread())
     assert saver.get_tuple(head.parent_config).config == head.parent_config
-    assert list(saver.list(None)) == list(saver.list(thread())) == [head]
+    assert list(saver.list(None)) == list(saver.list(thread())) == [head._replace(parent_config=None)]
     assert list(saver.list(head.parent_config)) == list(saver.list(thread(), before=head.config)) == []
     with pytest.raises(CheckpointModeMismatchError):
         store.open("full").get_tuple(head.parent_config)

@@ -19,7 +19,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, AIMessageChunk, ChatMessage, HumanMessage, RemoveMessage
 from langgraph.channels.delta import DeltaChannel
-from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver as OfficialMemory
 from langgraph.checkpoint.postgres import PostgresSaver as OfficialPostgres
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
@@ -32,6 +31,7 @@ from pydantic import BaseModel
 from delta_savers import InMemorySaver, SettingError, delta_messages, with_delta
 from tests.conftest import EFFORT
 from tests.support.graphs import echo, line, read, talk, thread
+from tests.support.wrappers import plain_walk
 
 DURABILITIES = ["sync", "async", "exit"]
 ROUTES = ["node", "two steps", "parallel", "input", "command", "update_state", "node command"]
@@ -314,18 +314,9 @@ def test_the_official_savers_keep_it_too(new_database, durability):
         assert_cases_match(lambda: saver, durability)
 
 
-class Forwarding(BaseCheckpointSaver):
-    """Like the adapter of LangGraph's server, it leaves history to LangGraph's walk over parents."""
-
-    def __init__(self, inner):
-        super().__init__()
-        for name in ("get_tuple", "list", "put", "put_writes", "delete_thread", "get_next_version"):
-            setattr(self, name, getattr(inner, name))
-
-
 @pytest.mark.parametrize("durability", ["sync", "exit"])
 def test_a_plain_walk_over_parents_finds_it(durability):
-    assert_cases_match(lambda: Forwarding(InMemorySaver(mode="delta")), durability)
+    assert_cases_match(lambda: plain_walk(InMemorySaver(mode="delta")), durability)
 
 
 @pytest.mark.parametrize(

@@ -177,7 +177,7 @@ def test_a_config_names_a_redis_cluster_by_one_node_which_may_be_down_at_first(s
 def test_no_entries_means_no_cache_layer():
     cache = {"type": "redis", "max_entries": 0}
     saver = from_config({"backend": "memory", "checkpoint_channel_mode": "delta", "checkpoint_cache": cache})
-    assert saver.inner is saver.base and saver.status()["cache"] is None
+    assert saver.status()["cache"] is None
 
 
 def test_from_config_freezes_mode_and_cadence():
@@ -256,7 +256,7 @@ def test_status_repr_and_log_show_no_password(new_database, caplog):
     saver = postgres.open(cache=f"redis://:hunter2@127.0.0.1:{free_port()}")
     talk(saver.attach(line(echo)), 2)
     assert saver.stats()["errors"]
-    assert "hunter2" not in f"{saver.status()} {saver!r} {saver._cache!r} {caplog.text}"
+    assert "hunter2" not in f"{saver.status()} {saver!r} {saver._settings!r} {caplog.text}"
 
 
 WITHOUT_EXTRAS = """

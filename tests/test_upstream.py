@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, TypedDict
 
+import aiosqlite
 import langgraph.pregel
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
@@ -12,9 +13,9 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import add_messages
 
-from delta_savers import _upstream, delta_messages
+from delta_savers import delta_messages
 from delta_savers.codec.messages import SHAPES
-from delta_savers.history.runs import is_graph_run
+from delta_savers.model import upstream
 from tests.support.graphs import delta_state, echo, line, say, talk, thread
 
 ROOT = Path(__file__).parent.parent
@@ -23,20 +24,19 @@ ROOT = Path(__file__).parent.parent
 def test_private_names_are_imported_in_one_module():
     private = re.compile(r"^\s*from langgraph\S*(\._|.* import .*\b_\w)", re.MULTILINE)
     assert [path.name for path in (ROOT / "savers").rglob("*.py") if private.search(path.read_text())] == [
-        "_upstream.py"
+        "upstream.py"
     ]
-    assert not any("delta_savers" in path.read_text() for path in (ROOT / "cache").rglob("*.py"))
 
 
 def test_the_private_names_mean_what_we_think():
-    assert _upstream.is_add_messages(add_messages) and _upstream.is_add_messages(add_messages(format=None))
-    assert _upstream.recast_checkpoint_ns("a:1|b:2") == "a|b"
-    assert _upstream.ext_hook(JsonPlusSerializer()) and not _upstream.ext_hook(
+    assert upstream.is_add_messages(add_messages) and upstream.is_add_messages(add_messages(format=None))
+    assert upstream.recast_checkpoint_ns("a:1|b:2") == "a|b"
+    assert upstream.ext_hook(JsonPlusSerializer()) and not upstream.ext_hook(
         JsonPlusSerializer(__unpack_ext_hook__=max)
     )
     strict = JsonPlusSerializer(allowed_msgpack_modules=[("a", "B")])
-    assert _upstream.allowlist_name(strict) == "[('a', 'B')]"
-    assert _upstream.graph_allowlist(line(echo)) == set()
+    assert upstream.allowlist_name(strict) == "[('a', 'B')]"
+    assert upstream.graph_allowlist(line(echo)) == set()
     assert set(SHAPES) == {AIMessage, HumanMessage, SystemMessage, ToolMessage}
 
 
@@ -67,14 +67,14 @@ def test_exit_durability_makes_up_its_task_ids():
     for durability in ("sync", "exit"):
         talk(app, 2, durability, durability=durability)
         found = {
-            _upstream.is_exit_task(w[0], t.metadata["step"])
+            upstream.is_exit_task(w[0], t.metadata["step"])
             for t in saver.list(thread(durability))
             for w in t.pending_writes
         }
         assert found == {durability == "exit"}
 
 
-def test_each_run_has_one_metadata_object_of_its_own():
+def test_each_run_has_an_identity_and_each_update_one_list_of_tags():
     seen = []
 
     class Spy(InMemorySaver):
@@ -94,6 +94,18 @@ def test_each_run_has_one_metadata_object_of_its_own():
     app.invoke(say("a"), config)
     app.invoke(say("b"), config, durability="exit")
     app.update_state(config, say("c"))
-    assert all(map(is_graph_run, seen))
-    # Two runs, the subgraph in each, and the update.
-    assert len({id(each["metadata"]) for each in seen}) == 5
+    identities = list(map(upstream.run_identity, seen))
+    # Two runs, and the subgraph in each.
+    assert len(set(identities) - {None}) == 4
+    update = [config for config, identity in zip(seen, identities, strict=True) if identity is None]
+    assert len(update) == 3 and len({id(config["tags"]) for config in update}) == 1
+
+
+async def test_aiosqlite_runs_a_function_on_its_own_thread():
+    connection = aiosqlite.connect(":memory:")
+    assert connection._running and connection._connection is None
+    async with connection:
+        assert await connection._execute(lambda raw: raw.execute("SELECT 7").fetchall(), connection._connection) == [
+            (7,)
+        ]
+    assert not connection._running

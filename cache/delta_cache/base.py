@@ -41,8 +41,6 @@ class Cache(ABC):
 
     name: str
     blocking: bool
-    _made_for_saver = False
-    """Set by code that makes a cache for one saver, which then closes it."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()

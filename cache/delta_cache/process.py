@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 T = TypeVar("T")
 
@@ -21,6 +21,10 @@ class PerProcess(Generic[T]):
         # A parent's value stays referenced: finalising it would close sockets that the parent still uses.
         self._values: dict[int, T] = {}
         self._building: dict[int, threading.Lock] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy builds a value of its own."""
+        return PerProcess, (self._build,)
 
     def __call__(self) -> T:
         pid = os.getpid()

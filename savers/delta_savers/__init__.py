@@ -1,8 +1,12 @@
 """Drop-in LangGraph checkpoint savers that make delta mode safe, fast and small."""
 
-from delta_cache import MemoryCache, RedisCache
+from delta_cache import Cache, MemoryCache, RedisCache
 from delta_savers.config import DatabaseConfig, from_config
-from delta_savers.errors import (
+from delta_savers.graph.attach import with_delta
+from delta_savers.graph.messages import delta_messages
+from delta_savers.lifecycle.threads import ThreadInfo
+from delta_savers.lifecycle.verify import Problem
+from delta_savers.model.errors import (
     BrokenHistoryError,
     CheckpointModeMismatchError,
     CheckpointModeReconfigurationError,
@@ -11,41 +15,42 @@ from delta_savers.errors import (
     SettingError,
     StorageError,
     ThreadConflictError,
+    ThreadError,
     UnsupportedError,
 )
-from delta_savers.history.cached import CachedHistorySaver
-from delta_savers.mode.attach import with_delta
-from delta_savers.mode.freeze import frozen_checkpoint_channel_mode, frozen_checkpoint_snapshot_frequency
-from delta_savers.mode.gate import GatedSaver
-from delta_savers.mode.messages import delta_messages
-from delta_savers.savers import (
-    AsyncPostgresSaver,
-    AsyncSqliteSaver,
-    InMemorySaver,
-    PostgresSaver,
-    SqliteSaver,
-    open_saver,
-)
+from delta_savers.model.freeze import frozen_checkpoint_channel_mode, frozen_checkpoint_snapshot_frequency
+from delta_savers.savers.base import DeltaSaver
+from delta_savers.savers.memory import InMemorySaver, MemorySaver
+from delta_savers.savers.opening import open_saver
+from delta_savers.savers.postgres import AsyncPostgresSaver, PostgresSaver
+from delta_savers.savers.sqlite import AsyncSqliteSaver, SqliteSaver
+from delta_savers.savers.wrappers import CachedHistorySaver, GatedSaver
 
 __all__ = [
     "AsyncPostgresSaver",
     "AsyncSqliteSaver",
     "BrokenHistoryError",
+    "Cache",
     "CachedHistorySaver",
     "CheckpointModeMismatchError",
     "CheckpointModeReconfigurationError",
     "DatabaseConfig",
+    "DeltaSaver",
     "DeltaSaverError",
     "GatedSaver",
     "InMemorySaver",
     "InputError",
     "MemoryCache",
+    "MemorySaver",
     "PostgresSaver",
+    "Problem",
     "RedisCache",
     "SettingError",
     "SqliteSaver",
     "StorageError",
     "ThreadConflictError",
+    "ThreadError",
+    "ThreadInfo",
     "UnsupportedError",
     "delta_messages",
     "from_config",

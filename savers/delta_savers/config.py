@@ -12,12 +12,14 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from delta_cache import Cache, MemoryCache, RedisCache
 from delta_cache.redis_cluster import RedisClusterCache
-from delta_savers.errors import SettingError
-from delta_savers.mode import freeze
-from delta_savers.mode.gate import GatedSaver
-from delta_savers.mode.marker import Mode
-from delta_savers.options import DEFAULT_FREQUENCY
-from delta_savers.savers import DEFAULT_POOL_SIZE, InMemorySaver, PostgresSaver, SqliteSaver
+from delta_savers.model import freeze
+from delta_savers.model.errors import SettingError
+from delta_savers.model.marker import Mode
+from delta_savers.model.options import DEFAULT_FREQUENCY, DEFAULT_POOL_SIZE, DEFAULT_TIMEOUT
+from delta_savers.savers.base import DeltaSaver
+from delta_savers.savers.memory import InMemorySaver
+from delta_savers.savers.postgres import PostgresSaver
+from delta_savers.savers.sqlite import SqliteSaver
 
 _IGNORED = ("echo_sql", "pool_recycle", "command_timeout", "checkpoint_graph_cache")
 _REDIS_VARIABLES = ("DEER_FLOW_CHECKPOINT_CACHE_REDIS_URL", "REDIS_URL")
@@ -107,6 +109,7 @@ class DatabaseConfig(_Section):
     checkpoint_delta: DeltaConfig = DeltaConfig()
     checkpoint_cache: CacheConfig = CacheConfig()
     checkpoint_compact: bool = False
+    checkpoint_timeout: Annotated[float, BeforeValidator(_not_a_flag)] = Field(default=DEFAULT_TIMEOUT, gt=0)
     sqlite_dir: Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, Path) else v)] = (
         ".deer-flow/data"
     )
@@ -114,12 +117,13 @@ class DatabaseConfig(_Section):
     postgres_schema: str = ""
     pool_size: _Number = Field(default=DEFAULT_POOL_SIZE, ge=1)
 
-    def open(self, **overrides: Any) -> GatedSaver:
+    def open(self, **overrides: Any) -> DeltaSaver:
         """A saver with these settings. Unlike `from_config`, this freezes nothing."""
         options: dict[str, Any] = {
             "mode": self.checkpoint_channel_mode,
             "snapshot_frequency": self.checkpoint_delta.snapshot_frequency,
             "compact": self.checkpoint_compact,
+            "timeout": self.checkpoint_timeout,
             **overrides,
         }
         if "cache" in overrides:
@@ -128,7 +132,7 @@ class DatabaseConfig(_Section):
         saver._owns_cache = True
         return saver
 
-    def _saver(self, options: dict[str, Any]) -> GatedSaver:
+    def _saver(self, options: dict[str, Any]) -> DeltaSaver:
         if self.backend == "memory":
             return InMemorySaver(**options)
         if self.backend == "sqlite":
@@ -171,7 +175,7 @@ def _without_scheme(url: str) -> str:
 Source = str | os.PathLike[str] | Mapping[str, Any] | DatabaseConfig
 
 
-def from_config(source: Source, **options: Any) -> GatedSaver:
+def from_config(source: Source, **options: Any) -> DeltaSaver:
     """Open the saver that a config describes, and freeze its mode and cadence for this process.
 
     `options` are for what a file cannot hold, such as `serde=`.

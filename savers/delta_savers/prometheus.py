@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from delta_savers.mode.gate import GatedSaver
+from delta_savers.savers.base import DeltaSaver
 
 try:
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
@@ -25,7 +25,7 @@ _CACHE = {
 class SaverCollector(Collector):
     """Reads the saver's counters at each scrape. Give each saver in one registry its own `prefix`."""
 
-    def __init__(self, saver: GatedSaver, prefix: str = "delta_savers") -> None:
+    def __init__(self, saver: DeltaSaver, prefix: str = "delta_savers") -> None:
         self._saver = saver
         self._prefix = prefix
 

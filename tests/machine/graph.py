@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Annotated, TypedDict
 
 from langchain_core.messages import AIMessage, AIMessageChunk, AnyMessage, HumanMessage, RemoveMessage
-from langgraph.graph import START, StateGraph, add_messages
+from langgraph.graph import START, MessagesState, StateGraph, add_messages
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command, Overwrite, Send, interrupt
 
@@ -140,14 +140,17 @@ class Nodes:
         return self.says(state, "visit", state["visits"]) | {"visits": [state["turn"]]}
 
 
-def sequence(state, *nodes, **options):
-    builder = StateGraph(state).add_sequence([(f"s{place}", node) for place, node in enumerate(nodes)])
+def sequence(state, *nodes, output=None, **options):
+    builder = StateGraph(state, output_schema=output)
+    builder.add_sequence([(f"s{place}", node) for place, node in enumerate(nodes)])
     return builder.add_edge(START, "s0").compile(**options)
 
 
 def route(state):
     if state["kind"] == "send":
         return [Send("worker", {**state, "kind": str(number)}) for number in range(3)]
+    if state["kind"] == "send_kept":
+        return [Send("kept", {**state, "turn": state["turn"] + offset}) for offset in (1, 2)]
     together = {"parallel": ["left", "right"], "ask_beside": ["ask", "beside"]}
     return together.get(state["kind"], state["kind"])
 
@@ -181,7 +184,7 @@ def build(nodes):
         "sub_ask": asking,
         "nested": sequence(Conversation, sequence(Conversation, nodes.saying("deep")), nodes.saying("outer")),
         "nested_ask": sequence(Conversation, nodes.saying("outer"), asking),
-        "kept": sequence(Remembering, nodes.slow, nodes.visit, checkpointer=True),
+        "kept": sequence(Remembering, nodes.slow, nodes.visit, output=MessagesState, checkpointer=True),
         "kept_ask": sequence(Remembering, nodes.visit, asking, checkpointer=True),
     }
     builder = StateGraph(State)

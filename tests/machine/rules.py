@@ -4,16 +4,37 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import HumanMessage
 from langgraph.errors import EmptyInputError, InvalidUpdateError
 from langgraph.graph import END, START
 from langgraph.types import Command, Overwrite
 
-from delta_savers import ThreadConflictError
 from tests.machine.graph import SHAPES, NodeError, for_reducers, many
 from tests.machine.sides import NAMESPACES, Oracle, Ours, described, id_of, plain
 
 UPDATES = ["add", "aside", "as_ask", "reducers", "overwrite", "copy", "end"]
+
+
+class SecondCallOvertakes(BaseCallbackHandler):
+    """Of two parallel calls of a subgraph, the second starts once the first is in its node, and ends before it."""
+
+    raise_error = True
+
+    def __init__(self, nodes, first, second):
+        self.nodes, self.second, self.run_id = nodes, second, None
+        self.gate = nodes.gates[first] = threading.Event()
+
+    def on_chain_start(self, serialized, inputs, *, run_id, name=None, **_):
+        if name == "kept" and inputs["turn"] == self.second:
+            assert self.nodes.entered.acquire(timeout=60)
+            self.run_id = run_id
+
+    def on_chain_end(self, outcome, *, run_id, **_):
+        if run_id == self.run_id:
+            self.gate.set()
+
+    on_chain_error = on_chain_end
 
 
 class Machine:
@@ -41,6 +62,7 @@ class Machine:
         assert ours.head() == oracle.head()
         oracle.history = oracle.read(oracle.reader)
         ours.history = self._agrees(ours.app)
+        self._other_readers_agree()
         for snapshot in ours.history[""]:
             state, ids = plain(snapshot.values), [message.id for message in snapshot.values.get("messages", [])]
             first_state, first_ids = self.first_read.setdefault(id_of(snapshot.config), (state, ids))
@@ -56,16 +78,22 @@ class Machine:
                 assert have == want, f"checkpoint {place} of namespace {ns!r}"
         return history
 
-    def _both(self, action, may_conflict=False):
+    def _other_readers_agree(self):
+        """By id, since the official savers list hidden parents too."""
+        for name, app in self.ours.other_readers().items():
+            for ns in NAMESPACES:
+                for place, ours in enumerate(self.ours.history[ns]):
+                    # `get_state` applies pending writes only to a head that is not asked for by id.
+                    found, expected = app.get_state(ours.config), self.oracle.history[ns][place]
+                    have, want = ((plain(snapshot.values), snapshot.next) for snapshot in (found, expected))
+                    assert have == want, f"checkpoint {place} of namespace {ns!r}, through {name}"
+
+    def _both(self, action):
         """Only an action that returns and saves a checkpoint counts as progress."""
         outcomes, head = [], self.oracle.saver.get_tuple(self.oracle.at(None))
         for side in (self.ours, self.oracle):
             try:
                 outcomes.append(action(side))
-            except ThreadConflictError:
-                if not may_conflict:
-                    raise
-                return self._start_again()
             except (NodeError, EmptyInputError, InvalidUpdateError, KeyError, ValueError) as error:
                 outcomes.append(type(error))
         assert outcomes[0] == outcomes[1]
@@ -74,15 +102,6 @@ class Machine:
         else:
             moved = self.oracle.saver.get_tuple(self.oracle.at(None)).config != (head and head.config)
             self.tally["progress" if moved else "idle"] += 1
-
-    def _start_again(self):
-        """After a conflict no saved state has changed, but the sides differ."""
-        before, now = self.oracle.history[""], self.ours.read(self.ours.app)[""]
-        assert [plain(s.values) for s in now[: len(before)]] == [plain(s.values) for s in before]
-        self.tally["conflicts"] += 1
-        for side in (self.ours, self.oracle):
-            side.saver.delete_thread(side.thread_id)
-            side.nodes.runs.clear()
 
     def _message(self, shape, offset=0):
         name = f"u{self.turns + offset}"
@@ -110,7 +129,7 @@ class Machine:
             command = Command(resume=f"answer {self.turns}", update=shape and self._message(shape))
             return side.run(command, side.at(at), durability, use_async)
 
-        self._both(action, may_conflict=shape and at is not None)
+        self._both(action)
 
     def replay(self, durability, at=None):
         self._both(lambda side: side.run(None, side.at(at), durability))
@@ -152,7 +171,18 @@ class Machine:
                     for gate in gates:
                         gate.set()
 
-        self._both(action, may_conflict="exit" in durabilities or meanwhile in ("exit", "update"))
+        self._both(action)
+
+    def send_to_one_subgraph(self, shape, durability):
+        """Both calls build on the same checkpoints. A replay would race, so the turn's history is then pruned."""
+
+        def action(side):
+            order = SecondCallOvertakes(side.nodes, self.turns + 1, self.turns + 2)
+            return side.run(self._input("send_kept", shape), side.at(None) | {"callbacks": [order]}, durability)
+
+        self._both(action)
+        self._check()
+        self.prune(1)
 
     def _operated(self):
         assert self.ours.saver.verify([self.ours.thread_id]) == []
@@ -174,6 +204,7 @@ class Machine:
 
     def repack(self, compact):
         self.ours.saver.repack(self.ours.thread_id, compact)
+        self.ours.repacked = compact
         self._operated()
 
     def copy_thread(self):

@@ -9,6 +9,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from tests.machine.graph import DELTA_CHANNELS, Nodes, build, saves_in_background
 from tests.support.graphs import Awaited, thread
+from tests.support.wrappers import Forwarding, plain_walk
 
 NAMESPACES = ("", "kept", "kept_ask")
 UUID_LENGTH = 36
@@ -71,6 +72,15 @@ class Ours(Side):
         super().__init__()
         self.database, self.cache, self.frequency = database, cache, frequency
         self.app, self.other_worker = self.worker(), self.worker()
+        self.official = None if database.kind == "memory" or database.compact else database.official()
+        self.repacked = False
+        """Whether the thread was put in the compact format, which the official savers cannot read."""
+
+    def other_readers(self):
+        readers = {"a plain walk": plain_walk(self.saver), "a forwarding saver": Forwarding(self.saver)}
+        if self.official and not self.repacked:
+            readers["the official saver"] = self.official
+        return {name: self.app.copy({"checkpointer": saver}) for name, saver in readers.items()}
 
     def worker(self, mode="delta"):
         saver = self.database.open(mode, cache=self.cache, snapshot_frequency=self.frequency)

@@ -5,7 +5,10 @@ from tests.machine.rules import UPDATES
 
 DURABILITIES = ["async", "sync", "exit"]
 OPERATIONS = ["prune", "prune", "convert", "repack", "copy_thread", "edit_what_was_read", "restart", "change_worker"]
-EPISODES = [*["turn", "question", "operation"] * 3, "fork", "replay", "update_state", "old_question", "overlap"]
+EPISODES = [
+    *["turn", "question", "operation"] * 3,
+    *["fork", "replay", "update_state", "old_question", "overlap", "overlap", "parallel_calls", "second_answer"],
+]
 
 
 class Steps:
@@ -55,7 +58,7 @@ class Steps:
             yield from self.operation()
         asked = len(self.history()) - 1
         yield self.answer()
-        while self.history() and self.chance.random() < 0.4:
+        while self.chance.random() < 0.4:
             yield self.answer(asked)
 
     def old_question(self):
@@ -72,7 +75,18 @@ class Steps:
         yield "update_state", self.deal(UPDATES), self.deal(SHAPES), self.anywhere() if self.sometimes() else None
 
     def overlap(self):
-        yield "overlap", [self.deal(["sync", "sync", "exit"])], self.deal([*DURABILITIES, "update"]), self.deal(SHAPES)
+        waiting = self.deal([("sync",), ("exit",), ("exit", "exit", "exit"), ("exit", "sync"), ("sync", "exit")])
+        yield "overlap", waiting, self.deal([*DURABILITIES, "update"]), self.deal(SHAPES)
+
+    def parallel_calls(self):
+        yield "send_to_one_subgraph", self.deal(SHAPES), self.deal(["sync", "exit"])
+
+    def second_answer(self):
+        """The node writes something else each time."""
+        yield "turn", "ask_vary", self.deal(SHAPES), *self.how()
+        asked = len(self.history()) - 1
+        for _ in range(self.deal([2, 3, 5])):
+            yield self.answer(asked)
 
     def operation(self):
         match rule := self.deal(OPERATIONS):

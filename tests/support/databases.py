@@ -10,15 +10,20 @@ from langgraph.checkpoint.postgres import PostgresSaver as OfficialPostgres
 from langgraph.checkpoint.sqlite import SqliteSaver as OfficialSqlite
 
 from delta_savers import InMemorySaver, PostgresSaver, SqliteSaver
-from delta_savers.history.records import HistoryCache
+from tests.support.connections import opened
 
 STORES = ("memory", "sqlite", "postgres")
 ON_DISK = ("sqlite", "postgres")
 
 
+def internals(saver):
+    """The saver's store, codec and caches, for the tests of those."""
+    return saver._keeper.database
+
+
 class Database:
-    def __init__(self, kind, address, compact=False):
-        self.kind, self.address, self.compact = kind, address, compact
+    def __init__(self, kind, address, compact=False, connection="address"):
+        self.kind, self.address, self.compact, self.connection = kind, address, compact, connection
         self.stack = ExitStack()
         self.writes_table = "writes" if kind == "sqlite" else "checkpoint_writes"
         self._memory = None
@@ -28,17 +33,14 @@ class Database:
         options = {"mode": mode, "compact": self.compact, **options}
         if self.kind == "memory":
             return self._share_memory(InMemorySaver(**options))
-        return self.stack.enter_context(
-            (SqliteSaver if self.kind == "sqlite" else PostgresSaver)(self.address, **options)
-        )
+        saver = SqliteSaver if self.kind == "sqlite" else PostgresSaver
+        return self.stack.enter_context(opened(self.connection, self.address, lambda conn: saver(conn, **options)))
 
     def _share_memory(self, saver):
         """Have several memory savers stand in for workers on one database."""
-        self._memory = self._memory or saver.base._store
-        saver.base._store = saver.base.database.store = self._memory
-        for layer in (saver, saver.inner):
-            if cache := getattr(layer, "history_cache", None):
-                layer.history_cache = HistoryCache(cache.backend, self._memory.identity)
+        store = internals(saver).store
+        first = self._memory = self._memory or store
+        store.threads, store.tx, store.lock, store.identity = first.threads, first.tx, first.lock, first.identity
         return saver
 
     def official(self, serde=None):

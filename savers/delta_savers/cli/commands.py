@@ -12,11 +12,11 @@ from langgraph.graph import StateGraph
 from typer import Option
 
 from delta_savers import config as config_file
-from delta_savers._upstream import channels_from_checkpoint
 from delta_savers.cli import output
 from delta_savers.cli.session import Change, Exit, Session, fail, is_address, load, with_session
-from delta_savers.errors import SettingError, ThreadError
-from delta_savers.mode.messages import delta_messages
+from delta_savers.graph.messages import delta_messages
+from delta_savers.model.errors import SettingError, ThreadError
+from delta_savers.model.upstream import channels_from_checkpoint
 
 app = typer.Typer(
     help="See and maintain a database of LangGraph checkpoints.",

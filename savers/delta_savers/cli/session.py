@@ -19,10 +19,11 @@ from typer import Argument, Option
 from delta_cache import RedisCache
 from delta_savers import config as config_file
 from delta_savers.cli import output
-from delta_savers.errors import SettingError, StorageError
-from delta_savers.mode.gate import GatedSaver
-from delta_savers.options import scheme_of
-from delta_savers.savers import SqliteSaver, open_saver
+from delta_savers.model.errors import SettingError, StorageError
+from delta_savers.model.options import scheme_of
+from delta_savers.savers.base import DeltaSaver
+from delta_savers.savers.opening import open_saver
+from delta_savers.savers.sqlite import SqliteSaver
 
 
 class Exit(enum.IntEnum):
@@ -67,6 +68,7 @@ class Session:
     cache: Annotated[str | None, Option(help="The workers' Redis URL, so that changes purge it.")] = None
     cache_prefix: Annotated[str, Option(help="The workers' Redis key prefix.")] = "delta-savers"
     serde: Annotated[str | None, Option(help="module:attr of the serializer, for an encrypted database.")] = None
+    timeout: Annotated[float, Option(help="Seconds to wait for a lock or a statement.")] = 600
     json: Annotated[bool, Option("--json", help="Print JSON.")] = False
 
     def __post_init__(self) -> None:
@@ -76,9 +78,9 @@ class Session:
             raise SettingError("Name a database: a URL, a SQLite path, or --config config.yaml")
         self._database = None if self.config else self.threads.pop(0)
 
-    def open(self, *, writing: bool = False, trusted: bool = False) -> GatedSaver:
+    def open(self, *, writing: bool = False, trusted: bool = False) -> DeltaSaver:
         """Only a `trusted` saver builds the classes that stored data names, which runs their code."""
-        options: dict[str, Any] = {"mode": "delta", "read_only": not writing}
+        options: dict[str, Any] = {"mode": "delta", "read_only": not writing, "timeout": self.timeout}
         if self.serde:
             options["serde"] = load("--serde", self.serde)
         elif not trusted:
@@ -90,14 +92,14 @@ class Session:
         if self._database is None:
             saver = config_file.load(self.config or "").open(**options)
         elif scheme_of(self._database):
-            saver = open_saver(self._database, **options, **({"schema": self.schema} if self.schema else {}))
+            saver = open_saver(self._database, schema=self.schema, **options)
         elif re.search("password=|:.*@", self._database):
             raise SettingError("The database is neither a file nor a URL such as postgresql://...")
         else:
             saver = SqliteSaver(self._database, **options)
         return self.stack.enter_context(saver)
 
-    def named(self, saver: GatedSaver, count: int | None = None, every: bool = False) -> list[str]:
+    def named(self, saver: DeltaSaver, count: int | None = None, every: bool = False) -> list[str]:
         """The threads on the command line, which must exist; or with `every`, all that there are."""
         if every and not self.threads:
             return [info.thread_id for info in saver.threads()]
@@ -128,7 +130,7 @@ class Change(Session):
     dry_run: Annotated[bool, Option("--dry-run", help="Show what would change, and change nothing.")] = False
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask.")] = False
 
-    def confirmed(self, saver: GatedSaver, question: str, trusted: bool = False) -> GatedSaver:
+    def confirmed(self, saver: DeltaSaver, question: str, trusted: bool = False) -> DeltaSaver:
         """The saver to work with: the read-only one for a dry run, else a writing one, once the user agrees."""
         if self.dry_run:
             return saver
@@ -141,7 +143,7 @@ class Change(Session):
             ) from None
         return self.open(writing=True, trusted=trusted)
 
-    def finish(self, saver: GatedSaver, rows: Sequence[Mapping[str, Any]], summary: str) -> None:
+    def finish(self, saver: DeltaSaver, rows: Sequence[Mapping[str, Any]], summary: str) -> None:
         self.report(rows, f"Dry run, nothing changed: {summary}" if self.dry_run else summary)
         if saver.stats()["errors"]:
             raise fail(Exit.UNREACHABLE, "The database was changed, but Redis could not be purged")

@@ -1,0 +1,1 @@
+"""Values to bytes and back: messages, row layouts and the compact format."""

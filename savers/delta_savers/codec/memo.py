@@ -10,7 +10,7 @@ from functools import partial
 from delta_cache.bounded import Bounded
 from delta_cache.process import PerProcess
 from delta_savers.codec import turnover
-from delta_savers.codec.pieces import Known
+from delta_savers.codec.compact.pieces import PieceIndex
 from delta_savers.codec.templates import Template
 
 MAX_BYTES = 256 * 2**20
@@ -30,7 +30,7 @@ class Memo:
     """Each block of the list that was last read."""
     blocks: dict[str, dict[bytes, bytes]] = field(default_factory=dict)
     sizes: dict[object, int] = field(default_factory=dict)
-    pieces: Known = field(default_factory=Known)
+    pieces: PieceIndex = field(default_factory=PieceIndex)
 
 
 class Memos:

@@ -19,8 +19,8 @@ from langgraph.checkpoint.serde.jsonplus import EXT_PYDANTIC_V2
 from ormsgpack import packb, unpackb
 from pydantic import BaseModel
 
-from delta_savers._upstream import MSGPACK_OPTIONS
 from delta_savers.codec import models, wire
+from delta_savers.model.upstream import MSGPACK_OPTIONS
 
 Fields = dict[str, Any]
 

@@ -9,22 +9,23 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import EXT_DELTA_SNAPSHOT, EXT_PYDANTIC_V2, JsonPlusSerializer
 
-from delta_savers import _upstream
-from delta_savers._upstream import MSGPACK_OPTIONS, DeltaSnapshot
 from delta_savers.codec import lists, messages, wire
 from delta_savers.codec.lists import Slot
 from delta_savers.codec.memo import Memos
 from delta_savers.codec.models import Models
-from delta_savers.codec.wire import MSGPACK, Blob
-from delta_savers.errors import InputError, StorageError
-from delta_savers.limits import MAX_VALUE_BYTES
+from delta_savers.codec.wire import MSGPACK
+from delta_savers.model import upstream
+from delta_savers.model.errors import InputError, StorageError
+from delta_savers.model.limits import MAX_VALUE_BYTES
+from delta_savers.model.rows import Blob
+from delta_savers.model.upstream import MSGPACK_OPTIONS, DeltaSnapshot
 
 _RAW = (bytes, bytearray)
 _NONE = Blob(*JsonPlusSerializer().dumps_typed(None))
 
 
 def _default(value: Any) -> Any:
-    return messages.encode(value) or _upstream.msgpack_default(value)
+    return messages.encode(value) or upstream.msgpack_default(value)
 
 
 _pack = partial(ormsgpack.packb, default=_default, option=MSGPACK_OPTIONS)
@@ -44,7 +45,7 @@ def _decoder(official: Callable[[int, bytes], Any], models: Models | None = None
 
 
 class Codec:
-    """Splits a serializer in two: `dump` and `load` for plain bytes, `seal` and `unseal` for encryption.
+    """Splits a serializer in two: `dump` and `load` for plain bytes, `encrypt` and `decrypt` for encryption.
 
     A serializer that is not exactly LangGraph's is *opaque*: all work is left to it.
     """
@@ -54,9 +55,12 @@ class Codec:
         self.memos = memos or Memos()
         self.cipher = serde.cipher if type(serde) is EncryptedSerializer else None
         self.plain = serde.serde if type(serde) is EncryptedSerializer else serde
-        self._official = _upstream.ext_hook(self.plain) if type(self.plain) is JsonPlusSerializer else None
+        self._official = upstream.ext_hook(self.plain) if type(self.plain) is JsonPlusSerializer else None
         self._decode = _decoder(self._official) if self._official else None
         self.opaque = self._official is None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Codec, (self.serde,)
 
     def dump(self, value: Any, name: str, slot: Slot | None = None) -> Blob:
         """`value` as plain bytes. `name` says what it is, should it be refused."""
@@ -82,13 +86,13 @@ class Codec:
                 return DeltaSnapshot(items) if start else items
         return self._decode(blob.data)
 
-    def seal(self, blob: Blob) -> Blob:
+    def encrypt(self, blob: Blob) -> Blob:
         if self.cipher is None:
             return blob
         cipher_name, data = self.cipher.encrypt(blob.data)
         return Blob(f"{blob.type}+{cipher_name}", bytes(data))
 
-    def unseal(self, blob: Blob) -> Blob:
+    def decrypt(self, blob: Blob) -> Blob:
         if "+" not in blob.type or (self.cipher is None and self.opaque):
             return blob
         if self.cipher is None:

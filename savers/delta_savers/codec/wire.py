@@ -4,7 +4,6 @@ import enum
 import secrets
 from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
-from typing import NamedTuple
 
 import msgpack
 from langgraph.checkpoint.serde.jsonplus import EXT_DELTA_SNAPSHOT
@@ -13,13 +12,6 @@ MSGPACK = "msgpack"
 
 HOLE = secrets.token_hex(16)
 _PACKED_HOLE = msgpack.packb(HOLE)
-
-
-class Blob(NamedTuple):
-    """A serialized value, as `dumps_typed` returns it."""
-
-    type: str
-    data: bytes
 
 
 class Kind(enum.Enum):

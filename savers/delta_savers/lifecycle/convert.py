@@ -9,25 +9,25 @@ from langgraph.channels.binop import BinaryOperatorAggregate
 from langgraph.channels.delta import DeltaChannel
 from langgraph.pregel import Pregel
 
-from delta_savers._upstream import DeltaSnapshot, recast_checkpoint_ns, replay
 from delta_savers.codec import wire
-from delta_savers.codec.wire import MSGPACK, Blob
-from delta_savers.errors import SettingError
-from delta_savers.history.stubs import stubs_among
-from delta_savers.lifecycle import prune, rewrite
-from delta_savers.lifecycle.rewrite import Rewriter
-from delta_savers.mode import attach
-from delta_savers.mode.attach import Graph
-from delta_savers.mode.marker import COUNTERS, MARKER, counted, without
-from delta_savers.mode.messages import delta_messages
-from delta_savers.stores.layout import Record, is_snapshot
-from delta_savers.stores.reader import Reader
-from delta_savers.stores.rows import Key
-from delta_savers.stores.saver import load_history
+from delta_savers.codec.layout import Record, is_snapshot
+from delta_savers.codec.wire import MSGPACK
+from delta_savers.engine import hidden, history, rewrite
+from delta_savers.engine.reader import Reader
+from delta_savers.engine.rewrite import Rewriter
+from delta_savers.graph import attach
+from delta_savers.graph.attach import Graph
+from delta_savers.graph.messages import delta_messages
+from delta_savers.lifecycle import prune
+from delta_savers.model.errors import SettingError
+from delta_savers.model.keys import Key
+from delta_savers.model.marker import COUNTERS, MARKER, counted, without
+from delta_savers.model.rows import Blob
+from delta_savers.model.upstream import DeltaSnapshot, recast_checkpoint_ns, replay
 
 Reducers = dict[str, BaseChannel[Any, Any, Any]]
 
-_WITNESSES = 8
+_NEWEST_CHECKED = 8
 
 
 def reducers(graph: Graph, subgraphs: Mapping[str, Graph], ns: str) -> Reducers:
@@ -59,7 +59,7 @@ def _replayed(reader: Reader, record: Record, specs: Reducers) -> dict[str, Blob
     channels = [channel for channel in specs if channel in record.versions and not record.holds(channel)]
     return {
         ch: reader.codec.dump(
-            replay(specs[ch], load_history(reader.codec, key, ch, trace.steps)).get(),
+            replay(specs[ch], history.load(reader.codec, key, ch, trace.steps)).get(),
             f"channel {ch!r}",
             (key.thread_id, key.ns, ch),
         )
@@ -98,7 +98,7 @@ def _convert_namespace(reader: Reader, keys: Sequence[Key], specs: Reducers, rew
     """Oldest first, so that each checkpoint is one step from a whole value."""
     # The newest value of each channel that has to be replayed, as the thread gives it before any change.
     before: dict[str, tuple[Key, Blob]] = {}
-    for record in map(reader.open, reader.pages(keys[::-1][:_WITNESSES], 1)) if rewriter else ():
+    for record in map(reader.open, reader.pages(keys[::-1][:_NEWEST_CHECKED], 1)) if rewriter else ():
         if not counted(record.metadata).keys() <= before.keys():
             before = {ch: (record.key, blob) for ch, blob in _replayed(reader, record, specs).items()} | before
     converted = 0
@@ -122,27 +122,25 @@ def convert(
     reader: Reader,
     graph: Graph,
     subgraphs: Mapping[str, Graph],
-    whole: bool,
-    compact: bool,
     head_only: bool,
     dry_run: bool,
 ) -> int:
     """Returns how many checkpoints were rewritten."""
     if head_only and not dry_run:
-        prune.prune(reader, whole, 1)
-    compact = compact or bool(reader.tx.piece_refs(reader.thread_id))
-    rewriter = None if dry_run else Rewriter(reader, whole, compact)
+        prune.prune(reader, 1)
+    compact = reader.compact or bool(reader.tx.piece_refs(reader.thread_id))
+    rewriter = None if dry_run else Rewriter(reader, compact)
     keys = rewrite.oldest_first(reader)
-    stubs = stubs_among(reader, keys)
-    skipped = stubs | (prune.doomed_by_prune(reader, 1) if head_only and dry_run else set())
+    originals = hidden.among(reader.tx, keys)
+    skipped = originals.keys() | (prune.doomed_by_prune(reader, 1) if head_only and dry_run else set())
     real = sorted((key for key in keys if key not in skipped), key=lambda key: key.ns)
     converted = sum(
         _convert_namespace(reader, list(held), reducers(graph, subgraphs, ns), rewriter)
         for ns, held in groupby(real, lambda key: key.ns)
     )
     if converted and not dry_run:
-        for key, parent_id in reader.tx.parents(reader.thread_id).items() if stubs else ():
-            if key.at(parent_id or "") in stubs:
-                reader.tx.set_parent(key, None)
-        rewrite.delete(reader, list(stubs))
+        for key, parent_id in reader.tx.parents(reader.thread_id).items() if originals else ():
+            if (parent := key.at(parent_id or "")) in originals:
+                reader.tx.set_parent(key, originals[parent])
+        rewrite.delete(reader, list(originals))
     return converted

@@ -7,17 +7,16 @@ from collections.abc import Collection
 
 from langgraph.checkpoint.serde.types import TASKS
 
-from delta_savers._upstream import is_exit_task
-from delta_savers.errors import ThreadConflictError
-from delta_savers.history import chain
-from delta_savers.history.stubs import new_stub, stubs_among
-from delta_savers.lifecycle import rewrite
-from delta_savers.lifecycle.rewrite import ROWS_AT_ONCE, Rewriter
-from delta_savers.mode.marker import counted, delta_channels
-from delta_savers.stores import layout
-from delta_savers.stores.layout import Record
-from delta_savers.stores.reader import Reader
-from delta_savers.stores.rows import Key, Write
+from delta_savers.codec import layout
+from delta_savers.codec.layout import Record
+from delta_savers.engine import hidden, history, rewrite
+from delta_savers.engine.reader import Reader
+from delta_savers.engine.rewrite import ROWS_AT_ONCE, Rewriter
+from delta_savers.model.errors import ThreadConflictError
+from delta_savers.model.keys import Key
+from delta_savers.model.marker import counted, delta_channels
+from delta_savers.model.rows import Write
+from delta_savers.model.upstream import is_exit_task
 
 
 def _replayed_channels(reader: Reader, record: Record) -> list[str]:
@@ -36,11 +35,17 @@ def _replayed_channels(reader: Reader, record: Record) -> list[str]:
     return [name for name in names if name in record.versions and not record.holds(name)]
 
 
-def doomed_by_prune(reader: Reader, keep_last: int) -> set[Key]:
+def visible_keys(reader: Reader) -> list[Key]:
+    """The thread's checkpoints, oldest first, less hidden parents."""
     keys = rewrite.oldest_first(reader)
-    real = set(keys) - stubs_among(reader, keys)
+    hidden_keys = hidden.among(reader.tx, keys)
+    return [key for key in keys if key not in hidden_keys]
+
+
+def doomed_by_prune(reader: Reader, keep_last: int) -> set[Key]:
+    visible = visible_keys(reader)
     by_ns: dict[str, list[Key]] = defaultdict(list)
-    for key in filter(real.__contains__, keys):
+    for key in visible:
         by_ns[key.ns].append(key)
     kept = {ns: held[-keep_last:] for ns, held in by_ns.items() if keep_last}
     # A subgraph call goes with the checkpoint that made it. In order of name, callers come first.
@@ -53,7 +58,7 @@ def doomed_by_prune(reader: Reader, keep_last: int) -> set[Key]:
         superseded = caller.id and ns in by_ns and caller < by_ns[ns][-1] and caller not in kept.get(ns, ())
         if superseded or (ns in by_ns and ns not in kept):
             del kept[row.key.ns]
-    return real.difference(*kept.values())
+    return set(visible).difference(*kept.values())
 
 
 def _calling_namespace(ns: str) -> str:
@@ -61,39 +66,41 @@ def _calling_namespace(ns: str) -> str:
     return ns.rpartition(":")[0].rpartition("|")[0]
 
 
-def prune(reader: Reader, whole: bool, keep_last: int, dry_run: bool = False) -> int:
+def prune(reader: Reader, keep_last: int, dry_run: bool = False) -> int:
     doomed = doomed_by_prune(reader, keep_last)
     if not dry_run and not keep_last:
         reader.tx.delete_thread(reader.thread_id)
     elif not dry_run and doomed:
-        _remove(reader, whole, doomed, fold=True)
-        _renew_pieces(reader, whole)
+        _remove(reader, doomed, fold=True)
+        _renew_pieces(reader)
     return len(doomed)
 
 
-def delete_runs(reader: Reader, whole: bool, keys: Collection[Key]) -> None:
+def delete_runs(reader: Reader, keys: Collection[Key]) -> None:
     doomed = set(keys)
-    anchors = _remove(reader, whole, doomed, fold=False)
+    anchors = _remove(reader, doomed, fold=False)
     # An exit-durability run hangs its writes on the checkpoint that it started from.
     for row in reader.pages(anchors, ROWS_AT_ONCE):
         step = json.loads(row.metadata).get("step", -2)
         if tasks := {write.task_id for write in row.writes if is_exit_task(write.task_id, step)}:
             reader.tx.delete_tasks(row.key, tasks)
-    _renew_pieces(reader, whole)
+    _renew_pieces(reader)
 
 
-def _renew_pieces(reader: Reader, whole: bool) -> None:
+def _renew_pieces(reader: Reader) -> None:
     """A list is stored as edits to earlier lists, whose pieces hold the items that have since been removed."""
     if reader.tx.piece_refs(reader.thread_id):
-        rewrite.repack(reader, whole, compact=True)
+        rewrite.repack(reader, compact=True)
 
 
-def _remove(reader: Reader, whole: bool, doomed: set[Key], fold: bool) -> list[Key]:
+def _remove(reader: Reader, doomed: set[Key], fold: bool) -> list[Key]:
     """Returns the surviving checkpoints that lost their last child."""
     if not doomed:
         return []
     parents = {key: key.at(parent_id or "") for key, parent_id in reader.tx.parents(reader.thread_id).items()}
-    rewriter = Rewriter(reader, whole, compact=bool(reader.tx.piece_refs(reader.thread_id)))
+    originals = hidden.among(reader.tx, parents)
+    doomed = _with_hidden_parents(doomed.difference(originals), parents, originals)
+    rewriter = Rewriter(reader, compact=bool(reader.tx.piece_refs(reader.thread_id)))
     cut_off = [key for key, parent in parents.items() if key not in doomed and parent in doomed]
     for record in map(reader.open, reader.pages(cut_off, 1)):
         stub = _stub(reader, record)
@@ -110,10 +117,20 @@ def _remove(reader: Reader, whole: bool, doomed: set[Key], fold: bool) -> list[K
             reader.make_plain([record])
             rewriter.row(record)  # it read its sends from the parent
         reader.tx.set_parent(record.key, stub.key.id if stub else None)
-    childless = {parents[key] for key in doomed if key in parents} - {p for k, p in parents.items() if k not in doomed}
-    spent = stubs_among(reader, childless)
-    rewrite.delete(reader, [*doomed, *spent])
-    return [key for key in childless - doomed - spent if key in parents]
+    rewrite.delete(reader, list(doomed))
+    # A run whose checkpoint hung on a twin left its writes on the twin's original too.
+    left = {parents[key] for key in doomed if key in parents}
+    left |= {key.at(original) for key, original in originals.items() if original and key in doomed}
+    with_children = {parent for key, parent in parents.items() if key not in doomed}
+    return [key for key in left - with_children - doomed if key in parents]
+
+
+def _with_hidden_parents(doomed: set[Key], parents: dict[Key, Key], originals: dict[Key, str | None]) -> set[Key]:
+    """A twin goes with its original, and any hidden parent with its last child."""
+    doomed = doomed | {key for key, original in originals.items() if original and key.at(original) in doomed}
+    while spent := originals.keys() - doomed - {parent for key, parent in parents.items() if key not in doomed}:
+        doomed |= spent
+    return doomed
 
 
 def _stub(reader: Reader, record: Record) -> Record | None:
@@ -122,7 +139,7 @@ def _stub(reader: Reader, record: Record) -> Record | None:
     Keeping the ancestors themselves would keep checkpoints that cannot be read, for lack of their own.
     """
     traces = reader.traces(record.key, channels) if (channels := _replayed_channels(reader, record)) else {}
-    needed = {channel: chain.fold(trace.steps) for channel, trace in traces.items()}
+    needed = {channel: history.fold(trace.steps) for channel, trace in traces.items()}
     needed = {ch: s for ch, s in needed.items() if s.seed or s.writes or ch in counted(record.metadata)}
     if not needed:
         return None
@@ -132,7 +149,7 @@ def _stub(reader: Reader, record: Record) -> Record | None:
         if step.seed or not step.writes
     }
     writes = [(channel, blob) for channel, step in needed.items() for _, blob in step.writes]
-    stub, task_id = new_stub(record, versions), str(uuid.uuid4())
+    stub, task_id = hidden.new_stub(record, versions), str(uuid.uuid4())
     stub.values = {channel: step.seed for channel, step in needed.items() if step.seed}
     stub.writes = [Write("", task_id, idx, channel, blob) for idx, (channel, blob) in enumerate(writes)]
     return stub

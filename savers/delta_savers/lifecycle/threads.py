@@ -6,12 +6,12 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
+from delta_savers.codec import layout
 from delta_savers.codec.values import Codec
-from delta_savers.errors import DeltaSaverError
-from delta_savers.mode.marker import Mode, is_delta
-from delta_savers.stores import layout
-from delta_savers.stores.reader import Reader
-from delta_savers.stores.rows import Row, Summary, Tx
+from delta_savers.engine.reader import Reader
+from delta_savers.model.errors import DeltaSaverError
+from delta_savers.model.marker import Mode, is_delta
+from delta_savers.model.rows import Row, Summary
 
 _UUID_EPOCH = datetime(1582, 10, 15, tzinfo=UTC)
 
@@ -33,9 +33,9 @@ def made_at(checkpoint_id: str) -> datetime | None:
     return None
 
 
-def describe(tx: Tx, codec: Codec, thread_ids: Sequence[str]) -> list[ThreadInfo]:
-    summaries = {summary.newest: summary for summary in tx.summaries(thread_ids)}
-    return [_info(codec, summaries[row.key], row) for row in Reader(tx, codec, "").pages(list(summaries), 16)]
+def describe(reader: Reader, thread_ids: Sequence[str]) -> list[ThreadInfo]:
+    summaries = {summary.newest: summary for summary in reader.tx.summaries(thread_ids)}
+    return [_info(reader.codec, summaries[row.key], row) for row in reader.pages(list(summaries), 16)]
 
 
 def _info(codec: Codec, summary: Summary, newest: Row) -> ThreadInfo:
@@ -54,7 +54,7 @@ def is_idle(info: ThreadInfo, since: datetime) -> bool:
 
 
 def delete_if_idle(reader: Reader, since: datetime) -> bool:
-    idle = any(is_idle(info, since) for info in describe(reader.tx, reader.codec, [reader.thread_id]))
+    idle = any(is_idle(info, since) for info in describe(reader, [reader.thread_id]))
     if idle:
         reader.tx.delete_thread(reader.thread_id)
     return idle

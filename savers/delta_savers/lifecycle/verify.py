@@ -7,25 +7,26 @@ from typing import Literal, NamedTuple
 import ormsgpack
 from cachetools import LRUCache
 
-from delta_savers.codec.pieces import Packed
-from delta_savers.codec.wire import MSGPACK, Blob
-from delta_savers.errors import BrokenHistoryError
-from delta_savers.history import chain
-from delta_savers.lifecycle import rewrite
+from delta_savers.codec import layout
+from delta_savers.codec.compact.pieces import Packed
+from delta_savers.codec.layout import Record, reading
+from delta_savers.codec.wire import MSGPACK
+from delta_savers.engine import history, overlaps, rewrite
+from delta_savers.engine.reader import Reader
 from delta_savers.lifecycle.threads import made_at
-from delta_savers.mode.marker import counted
-from delta_savers.stores import layout
-from delta_savers.stores.layout import Record, reading
-from delta_savers.stores.reader import Reader
-from delta_savers.stores.rows import Key, Row
+from delta_savers.model.errors import BrokenHistoryError
+from delta_savers.model.keys import Key
+from delta_savers.model.marker import counted
+from delta_savers.model.rows import Blob, Row
 
 # A live run's writes can commit before their checkpoint does.
 _GRACE = timedelta(minutes=10)
+_STRAY_WRITES = "its parent holds another run's writes, which the official savers would replay. repack mends it."
 
 
 class Problem(NamedTuple):
     thread_id: str
-    kind: Literal["broken_chain", "damaged_row", "orphaned_pieces", "orphaned_writes"]
+    kind: Literal["broken_chain", "damaged_row", "stray_writes", "orphaned_pieces", "orphaned_writes"]
     detail: str
     checkpoint_ns: str | None = None
     checkpoint_id: str | None = None
@@ -74,20 +75,33 @@ def damage(reader: Reader) -> Iterator[Problem]:
             damaged.add(row.key)
             yield Problem(reader.thread_id, "damaged_row", error.reason, *row.key[1:])
             continue
-        channels = [channel for channel in counted(record.metadata) if chain.depends(record, channel)]
-        if not channels or (parent_key := row.key.at(record.parent_id or "")) in damaged:
+        channels = [channel for channel in counted(record.metadata) if history.depends(record, channel)]
+        if not record.replayed() or (parent_key := row.key.at(record.parent_id or "")) in damaged:
             continue
         try:
             parent = recent.get(parent_key)
             if parent is None and record.parent_id and (parent_row := reader.tx.get(parent_key)):
                 parent = layout.to_record(parent_row, reader.codec)
             for channel in channels:
-                chain.taken(record, parent, channel)
+                history.taken(record, parent, channel)
+            if parent and overlaps.has_stray_writes(record, parent):
+                yield Problem(reader.thread_id, "stray_writes", _STRAY_WRITES, *row.key[1:])
             # Every loop of links has one that points to a later checkpoint.
             if parent_key.id >= row.key.id:
                 reader.traces(row.key, channels)
         except BrokenHistoryError as error:
             yield Problem(reader.thread_id, "broken_chain", error.reason, *row.key[1:])
+
+
+def mend_stray_writes(reader: Reader) -> None:
+    """Give a twin to each checkpoint that only the version rule reads right."""
+    recent: LRUCache[Key, Record] = LRUCache(64)
+    for record in map(reader.open, reader.pages(rewrite.oldest_first(reader), rewrite.ROWS_AT_ONCE)):
+        recent[record.key] = _outline(record)
+        key = record.key.at(record.parent_id or "")
+        outline = (recent.get(key) or reader.get(key)) if key.id and record.replayed() else None
+        if outline and overlaps.has_stray_writes(record, outline) and (parent := reader.get(key)):
+            overlaps.move_to_twin(reader, record, parent)
 
 
 def orphans(reader: Reader) -> list[Problem]:

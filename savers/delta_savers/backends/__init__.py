@@ -1,0 +1,1 @@
+"""The three stores: statements and drivers, and no rules about checkpoints."""

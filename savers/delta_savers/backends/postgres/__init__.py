@@ -1,0 +1,1 @@
+"""Postgres, on the official tables."""

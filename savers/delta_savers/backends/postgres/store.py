@@ -1,0 +1,289 @@
+"""The Postgres store: set-up, transactions, and trying again after a lost connection."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, cast
+
+import psycopg
+from psycopg import AsyncConnection, Connection
+from psycopg.errors import ConnectionTimeout, DeadlockDetected, SerializationFailure
+from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
+
+from delta_cache.process import PerProcess
+from delta_savers.backends.commits import Change, Outcome
+from delta_savers.backends.postgres import drivers, locks, schema, urls
+from delta_savers.backends.postgres.batches import Batch
+from delta_savers.backends.postgres.drivers import Driver, Session
+from delta_savers.backends.postgres.sessions import ConnectionLost, Statement, in_transaction
+from delta_savers.backends.postgres.tx import PostgresTx, Tables
+from delta_savers.backends.sql import PIECES
+from delta_savers.backends.store import Store, ThreadLocked, Tx
+from delta_savers.model.errors import SettingError, StorageError, ThreadConflictError, storage_error
+from delta_savers.model.plans import Plan, pauses
+
+T = TypeVar("T")
+
+logger = logging.getLogger("delta_savers")
+
+# Building the official indexes on a large old database can take far longer than any call should.
+_MIGRATION_SECONDS = 3600.0
+
+_ABOUT_THE_SERVER = """SELECT
+    (SELECT system_identifier::text FROM pg_control_system()), current_database()::text, pg_backend_pid(),
+    EXISTS (SELECT 1 FROM pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals))"""
+
+
+class _Unconfirmed(NamedTuple):
+    """A transaction whose COMMIT was sent, and what it returns if that went through."""
+
+    transaction_id: int
+    server_started: str
+    result: Any
+
+
+class PostgresStore(Store):
+    backend = "postgres"
+    driver_error = psycopg.OperationalError
+
+    def __init__(
+        self,
+        target: Any,
+        schema_name: str | None,
+        pool_size: int,
+        read_only: bool,
+        compact: bool,
+        timeout: float,
+        lock: Any = None,
+    ) -> None:
+        super().__init__(read_only, compact, timeout)
+        self.location = "server"
+        self.parameters = urls.parse(target, read_only, timeout) if isinstance(target, str) else {}
+        self._driver = self._driver_for(target, pool_size, lock)
+        self._tables = Tables(schema_name or "")
+        self._schema_given = bool(schema_name)
+        self._setting_up = PerProcess(threading.Lock)
+        self._prepare = self._lz4 = False
+        self._outage: list[float] = []
+        """When the present outage began, if there is one."""
+        if isinstance(target, str | Connection) or (isinstance(target, ConnectionPool) and not target.closed):
+            self.setup()
+
+    def _driver_for(self, target: Any, pool_size: int, lock: Any) -> Driver:
+        if isinstance(target, str):
+            return drivers.OwnPool(self.parameters, pool_size)
+        if isinstance(target, ConnectionPool):
+            return drivers.SyncPool(lambda: target)
+        if isinstance(target, Connection):
+            return drivers.SyncConnection(target, lock)
+        if isinstance(target, AsyncConnectionPool | AsyncConnection):
+            return drivers.AsyncDriver(target, self.workers)
+        raise SettingError(f"PostgresSaver takes a URL, or a psycopg pool or connection, not {type(target).__name__}")
+
+    def setup(self) -> None:
+        self._set_up(self.compact)
+
+    def enable_pieces(self) -> None:
+        if not self.read(lambda tx: cast(PostgresTx, tx).has_table(PIECES), self.deadline()):
+            self._set_up(with_pieces=True)
+
+    def _require_ready(self) -> None:
+        if not self.ready:
+            self._driver.require_may_block()
+            with self._setting_up():
+                if not self.ready:
+                    self.setup()
+
+    def _set_up(self, with_pieces: bool) -> None:
+        def attempt() -> None:
+            with self._driver.borrow_for_setup(deadline) as session:
+                self._set_up_on(session, with_pieces)
+
+        deadline = self.deadline()
+        with self._errors():
+            self._retrying(attempt, deadline)
+        self.ready = True
+
+    def _set_up_on(self, session: Session, with_pieces: bool) -> None:
+        def run(statements: Sequence[Statement], seconds: float = self.timeout) -> list[Any]:
+            return session.run(statements, False, time.monotonic() + seconds)
+
+        info = session.connection.info
+        name = self._tables.schema or schema.find_schema(run)
+        self.location = f"{info.host}:{info.port}/{info.dbname}" + (f" (schema {name})" if self._schema_given else "")
+        tx = PostgresTx(run, Tables(name))
+        if not self.read_only and not schema.is_complete(tx, with_pieces):
+            with self._transaction(session, "READ COMMITTED"):
+                schema.complete(partial(run, seconds=_MIGRATION_SECONDS), name, with_pieces)
+        if (version := schema.version(tx)) < 0:
+            raise storage_error(f"Postgres {self.location} has no checkpoint tables", psycopg.ProgrammingError)
+        self._tables = Tables(name, schema.has_task_path(version))
+        ((cluster, database, backend_pid, self._lz4),) = tx.sql(_ABOUT_THE_SERVER)
+        self.identity = f"{cluster} {database} {name}"
+        # A pooler such as PgBouncer makes up the process id, and may lose prepared statements.
+        self._prepare = backend_pid == info.backend_pid
+
+    def commit(self, change: Change, deadline: float) -> Plan[Outcome]:
+        if isinstance(self._driver, drivers.AsyncDriver):
+            # A sync caller on the loop's thread must find out now: once in the queue, it would block the commit.
+            yield self._driver.require_may_block, _nothing, ()
+        return (yield from super().commit(change, deadline))
+
+    def commit_all(self, changes: Sequence[Change], deadline: float) -> list[Outcome]:
+        def attempt() -> list[Outcome]:
+            if self._driver.pooled:
+                return batch.outcomes(self._driver.run(statements, self._prepare, deadline))
+            with self._driver.borrow(deadline) as session:
+                if in_transaction(session.connection):
+                    return [Outcome.REFUSED] * len(changes)
+                return batch.outcomes(session.run(statements, self._prepare, deadline))
+
+        self._require_ready()
+        batch = Batch(changes)
+        statements = batch.statements(self._tables, self._lz4)
+        with self._errors():
+            return self._retrying(attempt, deadline)
+
+    def read(self, work: Callable[[Tx], T], deadline: float) -> T:
+        def run(statements: Sequence[Statement]) -> list[Any]:
+            nonlocal deadline
+            rows = self._retrying(partial(self._driver.run, statements, self._prepare, deadline), deadline)
+            deadline = self.deadline()
+            return rows
+
+        self._require_ready()
+        with self._errors():
+            return work(PostgresTx(run, self._tables))
+
+    def snapshot(self, work: Callable[[Tx], T], deadline: float) -> T:
+        def attempt() -> T:
+            with self._driver.borrow(deadline) as session, self._transaction(session, "REPEATABLE READ") as tx:
+                return work(tx)
+
+        self._require_ready()
+        with self._errors():
+            return self._retrying(attempt, deadline)
+
+    def write(self, thread_ids: Sequence[str], work: Callable[[Tx], T], deadline: float) -> T:
+        unconfirmed: _Unconfirmed | None = None
+
+        def attempt() -> T:
+            nonlocal unconfirmed
+            with self._driver.borrow(deadline) as session:
+                if in_transaction(session.connection):
+                    return self._write_in_callers_transaction(session, thread_ids, work)
+                with self._transaction(session, "READ COMMITTED") as tx:
+                    if unconfirmed and _went_through(tx, unconfirmed):
+                        return unconfirmed.result  # type: ignore[no-any-return]
+                    lock = f"{locks.TRY_THREAD}, {locks.USE_LZ4}" if self._lz4 else locks.TRY_THREAD
+                    answers = [tx.sql(lock, locks.lock_id(self._tables.schema, name))[0] for name in thread_ids]
+                    # Leaving by an exception would roll back, at which psycopg drops its prepared statements.
+                    if locked := all(answer[0] for answer in answers):
+                        unconfirmed = _Unconfirmed(answers[0][1], answers[0][2], result := work(tx))
+            if not locked:
+                raise ThreadLocked
+            return result
+
+        self._require_ready()
+        with self._errors():
+            return self._retrying(attempt, deadline)
+
+    def _write_in_callers_transaction(self, session: Session, thread_ids: Sequence[str], work: Callable[[Tx], T]) -> T:
+        try:
+            with self._transaction(session, "READ COMMITTED") as tx:
+                for name in thread_ids:
+                    lock_id = locks.lock_id(self._tables.schema, name)
+                    ((locked, tx.sees_commits),) = tx.sql(locks.TRY_THREAD_IN_CALLERS_TRANSACTION, lock_id, name)
+                    if not locked:
+                        raise ThreadLocked
+                    if not tx.sees_commits:
+                        tx.sql(locks.LOCK_ROWS, name)
+                return work(tx)
+        except SerializationFailure:
+            raise ThreadConflictError(
+                thread_ids[0], "it was deleted or rewritten after your transaction began. Roll back and retry."
+            ) from None
+
+    @contextmanager
+    def _transaction(self, session: Session, isolation: str) -> Iterator[PostgresTx]:
+        """A transaction, or a savepoint in one that the caller has open. Each statement has the whole timeout."""
+        tx = PostgresTx(lambda statements: session.run(statements, self._prepare, self.deadline()), self._tables)
+        begin, commit, undo = f"BEGIN ISOLATION LEVEL {isolation}", "COMMIT", ["ROLLBACK"]
+        if in_transaction(session.connection):
+            begin, commit = "SAVEPOINT delta_savers", "RELEASE delta_savers"
+            undo = ["ROLLBACK TO delta_savers", commit]
+        session.run([(begin, ())], False, self.deadline())
+        try:
+            yield tx
+        except BaseException:
+            with suppress(ConnectionLost):
+                for statement in undo:
+                    session.run([(statement, ())], False, self.deadline())
+            raise
+        session.run([(commit, ())], False, self.deadline())
+
+    def _retrying(self, attempt: Callable[[], T], deadline: float) -> T:
+        """Every write can be repeated safely, so a lost connection means trying again, whatever it committed."""
+        cause: psycopg.Error | None = None
+        for pause in pauses(deadline):
+            try:
+                result = attempt()
+            except ConnectionLost as lost:
+                if not self._driver.pooled and time.monotonic() < deadline:
+                    raise lost.error from None
+                self._note_outage(cause := lost.error)
+            except (PoolTimeout, ConnectionTimeout) as error:
+                self._note_outage(cause := cause or error)
+            except DeadlockDetected as error:
+                cause = error
+            else:
+                self._note_recovery()
+                return result
+            time.sleep(pause)
+        raise self.timed_out(f"the server ({self._scrubbed(cause)})" if cause else "the server")
+
+    def _note_outage(self, error: psycopg.Error) -> None:
+        self._outage.append(began := time.monotonic())
+        if self._outage[:1] == [began]:
+            logger.warning("Postgres %s is not answering; retrying: %s", self.location, self._scrubbed(error))
+        del self._outage[1:]
+
+    def _note_recovery(self) -> None:
+        if self._outage:
+            with suppress(IndexError):  # another thread saw it first
+                seconds = time.monotonic() - self._outage.pop()
+                logger.warning("Postgres %s is answering again, after %.1f s", self.location, seconds)
+
+    def _scrubbed(self, error: BaseException) -> str:
+        return urls.scrubbed(error, self.parameters.get("password"))
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except StorageError:
+            raise
+        except psycopg.Error as error:
+            raise storage_error(f"Postgres {self.location}: {self._scrubbed(error)}", type(error)) from None
+
+    def close(self) -> None:
+        self._driver.close()
+
+
+async def _nothing() -> None:
+    pass
+
+
+def _went_through(tx: PostgresTx, sent: _Unconfirmed) -> bool:
+    """After a restart or a failover the id may be another transaction's, and the work is simply done again."""
+    ((status,),) = tx.sql(
+        "SELECT CASE WHEN pg_postmaster_start_time()::text = $2 THEN txid_status($1::bigint) END",
+        sent.transaction_id,
+        sent.server_started,
+    )
+    if status == "in progress":
+        raise ConnectionLost(psycopg.OperationalError("an earlier attempt is still committing"))
+    return bool(status == "committed")

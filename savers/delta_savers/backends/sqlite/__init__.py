@@ -1,0 +1,1 @@
+"""SQLite, on the official tables."""

@@ -1,0 +1,192 @@
+"""What the engine asks of a backend. It is synchronous, and never decodes a value."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TypeVar
+
+from delta_savers.backends.commits import Change, CommitQueue, Outcome
+from delta_savers.codec.compact.pieces import Piece, PieceBatch, Ref, Span
+from delta_savers.model.errors import StorageError, storage_error
+from delta_savers.model.keys import Key, Query
+from delta_savers.model.plans import Plan, Workers
+from delta_savers.model.rows import Row, Summary, Write
+
+T = TypeVar("T")
+
+
+class ThreadLocked(Exception):
+    """Another writer has the thread. The caller tries again later, holding no connection meanwhile."""
+
+
+class Tx(ABC):
+    """What can be done inside `Store.read`, `Store.snapshot` or `Store.write`."""
+
+    sees_commits = True
+    """False inside a caller's transaction whose snapshot hides what other workers have committed since it began."""
+
+    @abstractmethod
+    def get(self, key: Key) -> Row | None:
+        """The row, or with an empty `key.id` the latest in the namespace."""
+
+    @abstractmethod
+    def rows(self, keys: Sequence[Key]) -> list[Row]:
+        """Those of the rows that exist, in any order."""
+
+    @abstractmethod
+    def ancestors(self, key: Key, channels: Sequence[str]) -> list[Row]:
+        """The row, its parent, and as a rule every further ancestor that `channels` need.
+
+        A store may leave out other channels' blobs, and the data of their writes.
+        """
+
+    @abstractmethod
+    def keys(self, query: Query, after: Key | None, limit: int) -> list[Key]:
+        """Matching keys in descending order of id, thread and namespace, starting below `after`."""
+
+    @abstractmethod
+    def parents(self, thread_id: str) -> dict[Key, str | None]:
+        """Every checkpoint of the thread, with its parent's id."""
+
+    @abstractmethod
+    def metadata(self, key: Key) -> str | None:
+        """The row's metadata as JSON, or None if there is no such row."""
+
+    @abstractmethod
+    def delta_children(self, key: Key, channels: Sequence[str]) -> list[str]:
+        """The children whose counters name one of `channels`."""
+
+    @abstractmethod
+    def writes(self, key: Key, channels: Sequence[str] | None = None) -> list[Write]:
+        """The writes at `key`, in the order they apply."""
+
+    @abstractmethod
+    def written(self, thread_id: str) -> list[Key]:
+        """Every key that has writes, whether or not it has a row."""
+
+    @abstractmethod
+    def put_row(self, row: Row, overwrite: bool = False) -> None:
+        """Store or replace the row, but not its writes. A blob that exists stays, unless `overwrite`."""
+
+    @abstractmethod
+    def put_writes(self, key: Key, writes: Sequence[Write], overwrite: bool = False) -> None:
+        """A write whose task and `idx` are taken is dropped, unless `idx` is negative or `overwrite`."""
+
+    @abstractmethod
+    def set_parent(self, key: Key, parent_id: str | None) -> None: ...
+
+    @abstractmethod
+    def delete(self, thread_id: str, keys: Sequence[Key]) -> None:
+        """Delete rows, their writes, and the thread's blobs that no row names any more."""
+
+    @abstractmethod
+    def delete_tasks(self, key: Key, task_ids: Collection[str]) -> None: ...
+
+    @abstractmethod
+    def delete_thread(self, thread_id: str) -> None: ...
+
+    @abstractmethod
+    def copy_thread(self, source: str, target: str) -> None: ...
+
+    @abstractmethod
+    def thread_ids(self, after: str | None, limit: int) -> list[str]:
+        """Threads that have a checkpoint, in the store's order."""
+
+    @abstractmethod
+    def stray_thread_ids(self) -> list[str]:
+        """Threads that have data but no checkpoint."""
+
+    @abstractmethod
+    def summaries(self, thread_ids: Sequence[str]) -> list[Summary]: ...
+
+    @abstractmethod
+    def pieces(self, thread_id: str, spans: Sequence[Span]) -> list[Piece]: ...
+
+    @abstractmethod
+    def piece_refs(self, thread_id: str) -> set[Ref]: ...
+
+    @abstractmethod
+    def has_pieces(self, thread_id: str, refs: Collection[Ref]) -> bool: ...
+
+    @abstractmethod
+    def put_pieces(self, thread_id: str, pieces: Sequence[Piece]) -> None: ...
+
+    @abstractmethod
+    def delete_pieces(self, thread_id: str, refs: Iterable[Ref]) -> None: ...
+
+    def can_take(self, thread_id: str, batch: PieceBatch) -> bool:
+        """Whether the older pieces that a batch builds on still exist."""
+        return not batch.needs or self.has_pieces(thread_id, batch.needs)
+
+
+class Store(ABC):
+    """A database. Each `deadline` is the `time.monotonic()` at which a call stops waiting or retrying."""
+
+    backend: str
+    location: str
+    """Where the data is, with no secret in it."""
+    identity: str
+    """The same for every worker on this database, and different for another. PieceIndex once the store is `ready`."""
+    blocks = True
+    single_blob = False
+    """Whether a row holds the checkpoint's values itself."""
+    driver_error: type[Exception] = OSError
+    """The driver's class for the errors that the store raises by itself."""
+
+    def __init__(self, read_only: bool, compact: bool, timeout: float) -> None:
+        self.read_only = read_only
+        self.compact = compact
+        self.timeout = timeout
+        self.ready = False
+        self.workers = Workers()
+        self._queue = CommitQueue(self.commit_all, self.workers)
+
+    def deadline(self) -> float:
+        return time.monotonic() + self.timeout
+
+    def timed_out(self, waiting_for: str) -> StorageError:
+        message = f"{self.backend} database {self.location}: gave up after {self.timeout:g} s waiting for {waiting_for}"
+        return storage_error(f"{message}. The limit is the saver's timeout=.", self.driver_error)
+
+    def call(self, function: Callable[..., T], *args: object) -> Plan[T]:
+        """Call something that uses this store, off the event loop if the store blocks."""
+        return self.workers.call_if(self.blocks, function, *args)
+
+    def commit(self, change: Change, deadline: float) -> Plan[Outcome]:
+        """Store `change` if its conditions hold, in one commit with whatever else is waiting."""
+        return self._queue.commit(change, deadline)
+
+    @abstractmethod
+    def commit_all(self, changes: Sequence[Change], deadline: float) -> list[Outcome]:
+        """Store, in one transaction, each change whose conditions hold."""
+
+    @abstractmethod
+    def setup(self) -> None:
+        """Create the missing tables, unless `read_only`. Until the store is `ready`, any call does this first."""
+
+    @abstractmethod
+    def read(self, work: Callable[[Tx], T], deadline: float) -> T:
+        """Run `work`, perhaps more than once. Each of its calls sees a state that was committed."""
+
+    @abstractmethod
+    def snapshot(self, work: Callable[[Tx], T], deadline: float) -> T:
+        """As `read`, but all the calls of `work` see one state."""
+
+    @abstractmethod
+    def write(self, thread_ids: Sequence[str], work: Callable[[Tx], T], deadline: float) -> T:
+        """Run `work`, perhaps more than once, as one transaction that no writer to these threads overlaps.
+
+        May raise `ThreadLocked`.
+        """
+
+    def enable_pieces(self) -> None:  # noqa: B027
+        """Create the table of pieces."""
+
+    def erase_log(self) -> None:  # noqa: B027
+        """Remove the copies of deleted rows that the database's log holds, where that is up to the client."""
+
+    def shrink(self) -> None:  # noqa: B027
+        """Give free space back to the file system."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the store opened itself."""

@@ -1,0 +1,1 @@
+"""The compact format, which docs/compact.md describes."""

@@ -1,0 +1,1 @@
+"""The rules for reading and writing checkpoints, once for every store, sync and async."""

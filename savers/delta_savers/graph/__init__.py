@@ -1,0 +1,1 @@
+"""Putting a compiled graph in delta mode."""

@@ -1,0 +1,185 @@
+"""The operator's calls, as blocking functions. Each is atomic for a thread, and clears that thread from the caches."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import Any, TypeVar
+
+from langgraph.checkpoint.base import BaseCheckpointSaver
+
+from delta_savers.backends.store import Tx
+from delta_savers.engine import rewrite
+from delta_savers.engine.database import Database
+from delta_savers.engine.reader import Reader
+from delta_savers.graph import attach
+from delta_savers.lifecycle import convert as converting
+from delta_savers.lifecycle import prune as pruning
+from delta_savers.lifecycle import threads
+from delta_savers.lifecycle import verify as verifying
+from delta_savers.lifecycle.threads import ThreadInfo
+from delta_savers.lifecycle.verify import Problem
+from delta_savers.model.errors import SettingError, ThreadConflictError
+from delta_savers.model.keys import Key, Query
+from delta_savers.model.limits import MAX_ID_BYTES, checked_text
+from delta_savers.model.marker import Mode
+from delta_savers.model.options import check_flag, check_number
+from delta_savers.model.upstream import graph_allowlist
+
+T = TypeVar("T")
+
+Track = Callable[[Sequence[str]], Iterable[str]]
+"""Wraps the threads that a call works through, as `rich.progress.track` or `tqdm` does."""
+
+THREAD_PAGE = 256
+
+
+def checked_ids(name: str, given: Iterable[Any]) -> list[str]:
+    if isinstance(given, str | bytes):
+        raise TypeError(f"Expected a list of {name}s, not one string")
+    return [checked_text(name, value) for value in given]
+
+
+def _each(database: Database, thread_ids: Iterable[str], work: Callable[[Reader], T], dry_run: bool) -> list[T]:
+    """Run `work` on each thread, in a transaction of its own."""
+    if dry_run:
+        return [database.inspect(thread_id, work) for thread_id in thread_ids]
+    try:
+        return [database.change(thread_id, work) for thread_id in thread_ids]
+    finally:
+        if database.store.ready and not database.store.read_only:
+            database.store.erase_log()
+
+
+def thread_page(database: Database, after: str | None, limit: int) -> list[ThreadInfo]:
+    return database.inspect("", lambda reader: threads.describe(reader, reader.tx.thread_ids(after, limit)))
+
+
+def thread_mode(database: Database, thread_id: str) -> Mode | None:
+    thread_id = checked_text("thread_id", thread_id)
+    found = database.inspect(thread_id, lambda reader: threads.describe(reader, [thread_id]))
+    return found[0].mode if found else None
+
+
+def delete_thread(database: Database, thread_id: str) -> None:
+    thread_id = checked_text("thread_id", thread_id)
+    _each(database, [thread_id], lambda reader: reader.tx.delete_thread(thread_id), dry_run=False)
+
+
+def checkpoints_to_keep(strategy: str, keep_last: int | None) -> int:
+    if strategy in ("delete", "delete_all"):  # the second is the name that LangGraph's server uses
+        if keep_last is not None:
+            raise SettingError(f"strategy {strategy!r} cannot take keep_last=")
+        return 0
+    if strategy not in ("keep_latest", "keep_last"):
+        raise SettingError(f"strategy must be 'keep_latest', 'keep_last' or 'delete', not {strategy!r}")
+    if strategy == "keep_last" and keep_last is None:
+        raise SettingError("strategy 'keep_last' needs keep_last=")
+    return check_number("keep_last", 1 if keep_last is None else keep_last)
+
+
+def prune(
+    database: Database,
+    thread_ids: Sequence[str],
+    *,
+    strategy: str = "keep_latest",
+    keep_last: int | None = None,
+    dry_run: bool = False,
+) -> int:
+    work = partial(pruning.prune, keep_last=checkpoints_to_keep(strategy, keep_last), dry_run=dry_run)
+    return sum(_each(database, checked_ids("thread_id", thread_ids), work, dry_run))
+
+
+def expire(database: Database, older_than: timedelta, *, dry_run: bool = False, track: Track = iter) -> list[str]:
+    if not isinstance(older_than, timedelta) or older_than < timedelta(0):
+        raise SettingError(f"older_than must be a timedelta of zero or more, not {older_than!r}")
+    since = datetime.now(UTC) - min(older_than, timedelta(days=500_000))
+    idle: list[str] = []
+    after: str | None = None
+    while page := thread_page(database, after, THREAD_PAGE):
+        idle += [info.thread_id for info in page if threads.is_idle(info, since)]
+        after = page[-1].thread_id
+    if dry_run:
+        return idle
+    deleted = _each(database, track(idle), partial(threads.delete_if_idle, since=since), dry_run=False)
+    return [thread_id for thread_id, gone in zip(idle, deleted, strict=False) if gone]
+
+
+def copy_thread(database: Database, source_thread_id: str, target_thread_id: str) -> None:
+    source = checked_text("source_thread_id", source_thread_id)
+    target = checked_text("target_thread_id", target_thread_id, MAX_ID_BYTES)
+
+    def copy(reader: Reader) -> None:
+        if reader.tx.keys(Query(target), None, 1):
+            raise ThreadConflictError(target, "it already exists. Delete it first, or copy to another id.")
+        reader.tx.delete_thread(target)
+        reader.tx.copy_thread(source, target)
+
+    database.change(target, copy, source)
+
+
+def delete_for_runs(database: Database, run_ids: Sequence[str]) -> None:
+    run_ids = checked_ids("run_id", run_ids)
+
+    def keys(tx: Tx, thread_id: str | None = None) -> list[Key]:
+        queries = (Query(thread_id, filter={"run_id": run_id}) for run_id in run_ids)
+        return [key for query in queries for key in tx.keys(query, None, sys.maxsize)]
+
+    def delete(reader: Reader) -> None:
+        pruning.delete_runs(reader, keys(reader.tx, reader.thread_id))
+
+    _each(database, sorted({key.thread_id for key in database.query(keys)}), delete, dry_run=False)
+
+
+def convert(
+    database: Database,
+    thread_id: str,
+    graph: attach.Graph,
+    *,
+    subgraphs: Mapping[str, attach.Graph] | None = None,
+    head_only: bool = False,
+    dry_run: bool = False,
+) -> int:
+    allowed: set[tuple[str, ...]] = set()
+    for given in (graph, *(subgraphs or {}).values()):
+        attach.declared_deltas(given)
+        allowed.update(*map(graph_allowlist, attach.graphs(given)))
+    if allowed:
+        database = database.with_serde(BaseCheckpointSaver(serde=database.codec.serde).with_allowlist(allowed).serde)
+    work = partial(converting.convert, graph=graph, subgraphs=subgraphs or {}, head_only=head_only, dry_run=dry_run)
+    return _each(database, [checked_text("thread_id", thread_id)], work, dry_run)[0]
+
+
+def repack(database: Database, thread_id: str, compact: bool = True, *, dry_run: bool = False) -> int:
+    def work(reader: Reader) -> int:
+        if not dry_run:
+            verifying.mend_stray_writes(reader)
+            rewrite.repack(reader, compact)
+        return len(pruning.visible_keys(reader))
+
+    if check_flag("compact", compact) and not dry_run:
+        database.require_writable()
+        database.store.enable_pieces()
+    return _each(database, [checked_text("thread_id", thread_id)], work, dry_run)[0]
+
+
+def _all_ids(database: Database) -> list[str]:
+    return database.query(lambda tx: tx.thread_ids(None, 2**31 - 1) + tx.stray_thread_ids())
+
+
+def verify(database: Database, thread_ids: Sequence[str] | str | None = None, *, track: Track = iter) -> list[Problem]:
+    given = [thread_ids] if isinstance(thread_ids, str) else thread_ids
+    wanted = _all_ids(database) if given is None else checked_ids("thread_id", given)
+    return [problem for found in _each(database, track(wanted), verifying.verify, dry_run=True) for problem in found]
+
+
+def vacuum(database: Database, *, dry_run: bool = False, track: Track = iter) -> list[Problem]:
+    if not dry_run:
+        database.require_writable()
+    orphans: list[Problem] = []
+    for thread_id in track(_all_ids(database)):
+        found = database.inspect(thread_id, verifying.orphans)
+        orphans += database.change(thread_id, verifying.drop_orphans) if found and not dry_run else found
+    if not dry_run:
+        database.store.shrink()
+    return orphans

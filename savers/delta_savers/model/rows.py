@@ -1,0 +1,54 @@
+"""What the backends store and return. Nothing here is decoded."""
+
+from typing import NamedTuple
+
+from delta_savers.model.keys import Key
+
+
+class Blob(NamedTuple):
+    """A serialized value, as `dumps_typed` returns it."""
+
+    type: str
+    data: bytes
+
+
+class Write(NamedTuple):
+    """One value that a task wrote to a channel. The first three fields give the order in which writes apply.
+
+    Interrupts, resumes and errors have a negative `idx`. Storing one again replaces it, where any other write stays.
+    """
+
+    task_path: str
+    task_id: str
+    idx: int
+    channel: str
+    blob: Blob
+
+
+def to_write(task_path: str, task_id: str, idx: int, channel: str, kind: str, data: bytes | None) -> Write:
+    return Write(task_path, task_id, idx, channel, Blob(kind, data or b""))
+
+
+class Row(NamedTuple):
+    """A stored checkpoint.
+
+    `body` is the checkpoint and its values as a single blob (SQLite), or its JSON with most values moved to `blobs`,
+    by channel and version (Postgres and memory).
+    """
+
+    key: Key
+    parent_id: str | None
+    metadata: str
+    body: Blob | str
+    blobs: dict[tuple[str, str], Blob]
+    writes: list[Write]
+    parent_counters: str | None = None
+
+
+class Summary(NamedTuple):
+    thread_id: str
+    checkpoints: int
+    bytes: int
+    flagged: bool
+    """Whether the metadata of any checkpoint says that it is delta."""
+    newest: Key

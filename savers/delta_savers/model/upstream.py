@@ -1,0 +1,146 @@
+"""Every private LangGraph name that we use. tests/test_upstream.py fails when one moves or changes."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from langgraph._internal._config import recast_checkpoint_ns
+from langgraph._internal._constants import CONFIG_KEY_RUNTIME, CONFIG_KEY_TASK_ID, INTERRUPT, NULL_TASK_ID
+from langgraph._internal._typing import MISSING
+from langgraph.channels.base import BaseChannel
+from langgraph.channels.binop import _get_overwrite
+from langgraph.channels.delta import DeltaChannel
+from langgraph.checkpoint.base import DeltaChannelHistory
+from langgraph.checkpoint.serde import jsonplus, types
+from langgraph.graph import add_messages
+from langgraph.pregel import Pregel, _loop, _messages, main
+from langgraph.pregel._checkpoint import channels_from_checkpoint
+from langgraph.runtime import Runtime
+
+__all__ = ["MISSING", "NULL_TASK_ID", "channels_from_checkpoint", "recast_checkpoint_ns"]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+DeltaSnapshot = types._DeltaSnapshot
+
+if TYPE_CHECKING:
+    Transcript = types._Transcript
+    TranscriptRef = types._TranscriptRef
+    TranscriptWrite = types._TranscriptWrite
+else:
+    # Where langgraph-checkpoint predates transcripts, these are classes that no value has.
+    Transcript, TranscriptRef, TranscriptWrite = (
+        getattr(types, name, type(name, (), {})) for name in ("_Transcript", "_TranscriptRef", "_TranscriptWrite")
+    )
+
+_NO_RUN = Runtime().stream_writer
+
+MSGPACK_OPTIONS = jsonplus._option
+msgpack_default = jsonplus._msgpack_default
+
+
+def is_add_messages(reducer: object) -> bool:
+    """Called with no messages, `add_messages` returns a partial of the function that it wraps."""
+    return reducer is add_messages or (isinstance(reducer, partial) and reducer.func is cast(Any, add_messages)().func)
+
+
+def is_overwrite(write: Any) -> bool:
+    return _get_overwrite(write)[0]
+
+
+def intercept_writes(kind: type) -> None:
+    """Have LangGraph treat a write to a channel of this kind as one to its `full_channel()`, and then `prepare` it.
+
+    Every write passes through `ensure_message_ids` before it is saved or applied. For a `DeltaChannel`, that rewrites
+    any dict that looks like a message, and leaves a `(role, text)` tuple to be stored as a list. LangGraph has no
+    setting or method to change this, so the function is wrapped. Other channels pass through as they are.
+    """
+
+    class AsInFullMode(Mapping[str, Any]):
+        def __init__(self, channels: Mapping[str, Any]) -> None:
+            self._channels = channels
+
+        def __getitem__(self, name: str) -> Any:
+            channel: Any = self._channels[name]
+            return cast(Any, channel).full_channel() if isinstance(channel, kind) else channel
+
+        def __iter__(self) -> Iterator[str]:
+            return iter(self._channels)
+
+        def __len__(self) -> int:
+            return len(self._channels)
+
+    def ensure_message_ids(channels: Mapping[str, Any], writes: Any, **options: Any) -> None:
+        _messages.ensure_message_ids(AsInFullMode(channels), writes, **options)
+        for place, (name, write) in enumerate(writes):
+            if isinstance(channels.get(name), kind):
+                writes[place] = name, channels[name].prepare(write)
+
+    for caller in (_loop, main):
+        vars(caller)["ensure_message_ids"] = ensure_message_ids
+
+
+def with_signature(put_writes: F) -> F:
+    """LangGraph inspects `put_writes` at the start of every run, and a ready signature is quicker to find."""
+    vars(put_writes)["__signature__"] = inspect.signature(put_writes)
+    return put_writes
+
+
+def takes_task_path(put_writes: Callable[..., Any]) -> bool:
+    return "task_path" in inspect.signature(put_writes).parameters
+
+
+def replay(spec: BaseChannel[Any, Any, Any], history: DeltaChannelHistory) -> BaseChannel[Any, Any, Any]:
+    """The channel as LangGraph rebuilds it from a history."""
+    channel = spec.from_checkpoint(history.get("seed", MISSING))
+    if isinstance(channel, DeltaChannel):
+        channel.replay_writes(history["writes"])
+    else:
+        for _, _, write in history["writes"]:
+            channel.update([write])
+    return channel
+
+
+def ext_hook(serde: jsonplus.JsonPlusSerializer) -> Callable[[int, bytes], Any] | None:
+    """The serializer's decoder, with its allowlist; None if the caller gave it a decoder of their own."""
+    return None if serde._custom_unpack_ext_hook else serde._unpack_ext_hook
+
+
+def allowlist_name(serde: object) -> str:
+    allowed = getattr(serde, "_allowed_msgpack_modules", None)
+    return repr(sorted(allowed) if isinstance(allowed, set) else allowed)
+
+
+def graph_allowlist(graph: Pregel[Any, Any, Any, Any]) -> set[tuple[str, ...]]:
+    return graph._serde_allowlist or set()
+
+
+def run_identity(config: Mapping[str, Any]) -> tuple[Any, Any] | None:
+    """What tells one run from another in any copy of its config: an object that lives as long as it does, and a task.
+
+    Each call of `stream` makes a new stream writer. A subgraph may share its caller's, but is run by a task of its own.
+    """
+    configurable = config.get("configurable") or {}
+    writer = getattr(configurable.get(CONFIG_KEY_RUNTIME), "stream_writer", _NO_RUN)
+    return None if writer is _NO_RUN else (writer, configurable.get(CONFIG_KEY_TASK_ID))
+
+
+def is_update_path(task_path: str) -> bool:
+    """Whether `update_state` made the writes that have this path."""
+    return task_path.startswith(f"~{INTERRUPT}")
+
+
+def is_exit_task(task_id: str, step: int) -> bool:
+    """Whether `durability="exit"` made this id up, for a write that it hung on a checkpoint at `step`."""
+    return re.match(f"ffffffff-|{step + 1:08d}-|{step + 2:08d}-", task_id) is not None
+
+
+def keep_index_between_steps(reducer: Any, indexed: Callable[[Any, Any, Any], tuple[Any, Any]]) -> None:
+    """Have a `DeltaChannel` call `indexed` in place of `reducer`, and hand it back its last list and index."""
+
+    def call(state: Any, writes: Any, kept: Any) -> tuple[Any, Any, set[int]]:
+        return *indexed(state, writes, kept and kept[:2]), set()
+
+    reducer._langgraph_indexed_delta_reducer = call

@@ -1,0 +1,53 @@
+"""A saver's options, checked before anything is opened or created."""
+
+from typing import NamedTuple
+
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from delta_cache import Cache
+from delta_savers.backends.store import Store
+from delta_savers.engine.database import Database
+from delta_savers.engine.engine import Engine
+from delta_savers.model import freeze
+from delta_savers.model.marker import Mode
+from delta_savers.model.options import (
+    DEFAULT_TIMEOUT,
+    Options,
+    check_flag,
+    check_mode,
+    check_names,
+    check_seconds,
+    resolve_cache,
+)
+
+
+class Settings(NamedTuple):
+    mode: Mode
+    snapshot_frequency: int
+    cache: Cache | None
+    made_cache: bool
+    """Whether the cache was made from a name or URL, and so is the saver's to close."""
+    compact: bool = False
+    read_only: bool = False
+    timeout: float = DEFAULT_TIMEOUT
+
+    def engine(self, store: Store, serde: SerializerProtocol | None, kind: type[Engine] = Engine) -> Engine:
+        return kind(Database(store, BaseCheckpointSaver(serde=serde).serde, self.cache), self.mode == "delta")
+
+
+def checked(options: Options) -> Settings:
+    check_names(options)
+    mode = check_mode(options.get("mode", "full"))
+    frequency = freeze.frequency_or_default(options.get("snapshot_frequency"))
+    freeze.check(mode, frequency)
+    cache = resolve_cache(options.get("cache", "memory"))
+    return Settings(
+        mode,
+        frequency,
+        cache,
+        cache is not options.get("cache"),
+        check_flag("compact", options.get("compact", False)),
+        check_flag("read_only", options.get("read_only", False)),
+        check_seconds("timeout", options.get("timeout", DEFAULT_TIMEOUT)),
+    )
