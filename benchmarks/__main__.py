@@ -17,15 +17,16 @@ from benchmarks.measure import measure
 from benchmarks.savers import Database
 from tests.support import servers
 
-SUITES = ("speed", "size", "growth", "untuned", "commands")
+SUITES = ("speed", "busy", "size", "growth", "untuned", "commands")
 
 
 class Bench:
-    def __init__(self, postgres_url, redis_url, only, stores):
+    def __init__(self, postgres_url, redis_url, only, stores, against):
+        self.against = against
         self.postgres_url, self.redis_url, self.only, self.stores = postgres_url, redis_url, only, stores
 
     @contextmanager
-    def empty(self, store, delay):
+    def empty(self, store, delay, checkout=""):
         with ExitStack() as stack:
             address, redis_url = f"{stack.enter_context(tempfile.TemporaryDirectory())}/bench.db", self.redis_url
             if store == "postgres":
@@ -35,11 +36,12 @@ class Bench:
                 port = stack.enter_context(delayed(postgres["host"], postgres["port"]))
                 address = make_conninfo(address, host="127.0.0.1", port=port)
                 redis_url = f"redis://127.0.0.1:{stack.enter_context(delayed(redis.hostname, redis.port))}"
-            yield Database(store, address, redis_url)
+            yield Database(store, address, redis_url, checkout)
 
     def run(self, case, store, sides=(False, True)):
         with ExitStack() as stack:
-            return measure(case, {is_ours: stack.enter_context(self.empty(store, case.delay)) for is_ours in sides})
+            empty = {is_ours: self.empty(store, case.delay, "" if is_ours else self.against) for is_ours in sides}
+            return measure(case, {is_ours: stack.enter_context(database) for is_ours, database in empty.items()})
 
     def each(self, title, suite):
         wanted = [case for case in suite if not self.only or any(text in case.name for text in self.only)]
@@ -65,6 +67,19 @@ class Bench:
                 _verdict(case.target, ratio >= case.target) if case.target else "",
                 " / ".join(f"{side.peak_memory / 1e6:.0f}" for side in sides),
                 " / ".join(f"{side.stall * 1e3:.0f}" for side in sides) if case.use_async else "",
+            )
+
+    def busy(self):
+        _heading("Many at once", "case", "store", "turns a second", "ratio", "commits a turn", "server CPU ms a turn")
+        for case, store, *sides in self.compare("Many at once", cases.BUSY):
+            rates = [1 / statistics.mean(side.seconds) for side in sides]
+            _row(
+                case.name,
+                store,
+                " / ".join(f"{rate:.3g}" for rate in rates),
+                f"{rates[1] / rates[0]:.2f}x",
+                " / ".join(f"{side.commits:.2f}" for side in sides if side.commits),
+                " / ".join(f"{side.server_seconds * 1e3:.2f}" for side in sides if side.server_seconds),
             )
 
     def size(self, plot_path):
@@ -125,14 +140,19 @@ def main():
     parser.add_argument("suites", nargs="*", default=["speed", "size"], help=", ".join(SUITES))
     parser.add_argument("--only", action="append", help="only the cases whose name has this text")
     parser.add_argument("--store", action="append", choices=cases.ALL)
+    parser.add_argument(
+        "--against", default="", help="another checkout, to compare with in place of the official savers"
+    )
     parser.add_argument("--plot", help="where to save the plot of bytes against turns")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"unknown suite: {', '.join(unknown)}")
     with servers.postgres_url() as postgres_url, servers.redis_url() as redis_url:
-        bench = Bench(postgres_url, redis_url, arguments.only, arguments.store or cases.ALL)
+        bench = Bench(postgres_url, redis_url, arguments.only, arguments.store or cases.ALL, arguments.against)
         if "speed" in arguments.suites:
             bench.speed("Speed", cases.SPEED)
+        if "busy" in arguments.suites:
+            bench.busy()
         if "size" in arguments.suites:
             bench.size(arguments.plot)
         if "growth" in arguments.suites:

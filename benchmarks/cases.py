@@ -34,6 +34,23 @@ SPEED = [
     Case("floor: only new message objects", 0, floor="copies"),
 ]
 
+# 64 conversations at once, from their first turn to their twelfth.
+_BUSY = {"measure": "conversations", "threads": 64, "turns": 12, "use_async": True}
+BUSY = [
+    Case(
+        f"64 conversations, {mode}, {route}{away}",
+        1,
+        frequency=frequency,
+        given=given,
+        delay=bool(away),
+        stores=stores,
+        **_BUSY,
+    )
+    for away, stores in [("", ("sqlite", "postgres")), (", 1 ms away", ("postgres",))]
+    for mode, frequency in [("full", None), ("delta", 10)]
+    for route, given in [("by address", False), ("given", True)]
+] + [Case("2,000 parallel Sends", 1, workload="sends", turns=0, timed=3, use_async=True)]
+
 # The target for each of these is to be no slower than the official saver.
 UNTUNED = [
     Case("2,000 turns, delta at 50", 1, frequency=50, turns=2000, seeded=1970, timed=40),

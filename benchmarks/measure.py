@@ -5,16 +5,17 @@ import gc
 import multiprocessing
 import re
 import sqlite3
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import psycopg
 
 from benchmarks import savers
-from benchmarks.floor import Floor
 from benchmarks.workloads import WORKLOADS, fingerprint, transcript
 from delta_savers import GatedSaver
 
@@ -51,6 +52,8 @@ class Result:
     sizes: dict = field(default_factory=dict)
     peak_memory: int = 0
     stall: float = 0.0
+    commits: float = 0.0
+    server_seconds: float = 0.0
 
 
 class Baton:
@@ -84,21 +87,25 @@ class Side:
 
     @asynccontextmanager
     async def opened(self):
-        case = self.case
+        case, is_ours = self.case, self.is_ours or self.database.checkout
         options = {"mode": "delta" if case.frequency else "full", "snapshot_frequency": case.frequency}
         if self.is_ours and case.floor:
+            from benchmarks.floor import Floor
+
             self.app = self.workload.build(None)
             self.app.checkpointer = Floor(copies=case.floor == "copies")
             yield
-        elif self.is_ours and not case.gated:
+        elif is_ours and not case.gated:
             cache = self.database.redis_url if case.cache == "redis" else case.cache
-            with savers.ours(self.database, case.given, compact=case.compact, cache=cache, **options) as self.saver:
+            options |= {"compact": case.compact, "cache": cache}
+            opening = partial(savers.ours_given, use_async=case.use_async) if case.given else savers.ours
+            async with opening(self.database, **options) as self.saver:
                 # Messages go through `attach`, as a user's would. Other channels are declared.
                 self.app = self.saver.attach(self.workload.build(not self.workload.has_messages and case.frequency))
                 yield
         else:
             async with savers.official(self.database, case.use_async) as saver:
-                self.saver = GatedSaver(saver, cache=None, **options) if self.is_ours else saver
+                self.saver = GatedSaver(saver, cache=None, **options) if is_ours else saver
                 self.app = self.workload.build(case.frequency)
                 self.app.checkpointer = self.saver
                 yield
@@ -196,6 +203,25 @@ class Side:
                 await self.timed(together(turn))
         self.result.seconds = [seconds / case.threads for seconds in self.result.seconds]
 
+    async def conversations(self):
+        """Each sample is that many conversations at once, each at its own pace, divided by their turns."""
+        case, result = self.case, self.result
+        turns, rounds = case.threads * case.turns, 3
+
+        async def converse(thread):
+            for turn in range(case.turns):
+                await self.turn(turn, thread)
+
+        await asyncio.gather(*(self.turn(0, -thread) for thread in range(1, case.threads)))
+        for first in range(0, rounds * case.threads, case.threads):
+            self.baton.before_sample(0 if not first else 5)
+            before, start = savers.server_work(self.database), time.perf_counter()
+            await asyncio.gather(*map(converse, range(first, first + case.threads)))
+            result.seconds.append((time.perf_counter() - start) / turns)
+            after = savers.server_work(self.database)
+            result.commits += (after[0] - before[0]) / turns / rounds
+            result.server_seconds += (after[1] - before[1]) / turns / rounds
+
     async def alternating(self):
         first = self.case.turns - self.case.timed // 2
         here, there = SPAWN.Pipe()
@@ -277,7 +303,11 @@ def measure(case, databases):
     for is_ours, database in databases.items():
         here, there = SPAWN.Pipe(duplex=False)
         process = SPAWN.Process(target=_measure, args=(case, database, is_ours, batons[is_ours], there))
+        # A spawned process takes its module path from this one.
+        first = [f"{database.checkout}/{folder}" for folder in ("savers", "cache") if database.checkout]
+        sys.path[:0] = first
         process.start()
+        del sys.path[: len(first)]
         there.close()
         running.append((process, here))
     for baton in filter(None, batons):

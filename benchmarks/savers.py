@@ -3,9 +3,11 @@
 import gc
 import sqlite3
 import sys
-from contextlib import asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
+from pathlib import Path
 
+import aiosqlite
 import psycopg
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.postgres import PostgresSaver
@@ -25,6 +27,8 @@ class Database:
     store: str
     address: str
     redis_url: str
+    checkout: str = ""
+    """Another checkout of this project, whose savers take the official ones' place."""
 
 
 @asynccontextmanager
@@ -52,14 +56,39 @@ async def official(database, use_async):
             yield saver
 
 
-def ours(database, given=False, **options):
-    """If `given`, the saver gets a SQLite connection in place of a path."""
-    if given:
-        return delta_savers.SqliteSaver(sqlite3.connect(database.address, check_same_thread=False), **options)
+def ours(database, target=None, **options):
     if database.store == "memory":
         return delta_savers.InMemorySaver(**options)
-    saver = delta_savers.SqliteSaver if database.store == "sqlite" else delta_savers.PostgresSaver
-    return saver(database.address, **options)
+    saver = delta_savers.AsyncSqliteSaver if database.store == "sqlite" else delta_savers.AsyncPostgresSaver
+    return saver(target or database.address, **options)
+
+
+@asynccontextmanager
+async def ours_given(database, use_async, **options):
+    """Our saver on the kind of connection or pool that the official one gets."""
+    async with AsyncExitStack() as stack:
+        if database.store == "sqlite" and use_async:
+            target = await stack.enter_async_context(aiosqlite.connect(database.address))
+        elif database.store == "sqlite":
+            target = stack.enter_context(closing(sqlite3.connect(database.address, check_same_thread=False)))
+        elif use_async:
+            target = await stack.enter_async_context(AsyncConnectionPool(database.address, open=False, **_POOL))
+            await target.wait()
+        else:
+            (target := stack.enter_context(ConnectionPool(database.address, **_POOL))).wait()
+        await (saver := ours(database, target, **options)).setup()
+        yield saver
+
+
+def server_work(database):
+    """How many transactions have written to Postgres, and the CPU seconds of its live sessions, if it is local."""
+    if database.store != "postgres":
+        return 0, 0.0
+    with psycopg.connect(database.address) as connection:
+        (transactions,) = connection.execute("SELECT txid_current()").fetchone()
+        sessions = connection.execute("SELECT pid FROM pg_stat_activity WHERE pid <> pg_backend_pid()").fetchall()
+    times = [Path(f"/proc/{pid}/schedstat") for (pid,) in sessions]
+    return transactions, sum(int(file.read_text().split()[0]) for file in times if file.exists()) / 1e9
 
 
 def stored_bytes(database, saver):
@@ -77,7 +106,7 @@ def stored_bytes(database, saver):
             ).fetchone()[0]
     if isinstance(saver, InMemorySaver):
         return _held([saver.storage, saver.writes, saver.blobs])
-    return _held([saver.base.database.store.threads])
+    return _held([saver._keeper.database.store.threads])
 
 
 def _held(objects):

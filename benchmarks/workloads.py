@@ -18,6 +18,7 @@ from langchain_core.tools import tool
 from langgraph.channels.delta import DeltaChannel
 from langgraph.graph import END, START, StateGraph, add_messages
 from langgraph.graph.message import _messages_delta_reducer
+from langgraph.types import Send
 from pydantic import BaseModel
 
 
@@ -190,6 +191,17 @@ def fan_out(frequency):
     return builder.compile()
 
 
+def sends(frequency):
+    """Two thousand parallel tasks, each of which adds a note."""
+    builder = StateGraph(TypedDict("State", {"turn": int, "notes": Annotated[list[str], _list_channel(frequency)]}))
+
+    async def note(number):
+        return {"notes": [text("prose", number * 90, 90)]}
+
+    builder.add_node(note).add_conditional_edges(START, lambda _: [Send("note", n) for n in range(2000)])
+    return builder.compile()
+
+
 @dataclass(frozen=True)
 class Workload:
     build: object
@@ -208,6 +220,7 @@ WORKLOADS = {
     "window": Workload(lambda frequency: chat(frequency, window=200)),
     "pydantic": Workload(research, has_messages=False),
     "fan_out": Workload(fan_out, has_messages=False),
+    "sends": Workload(sends, has_messages=False),
 }
 
 
