@@ -29,7 +29,7 @@ def packed_disk(request, new_database):
 
 
 def size(saver):
-    return sum(info.bytes for info in saver.threads())
+    return sum(info.bytes for info in saver.threads(sizes=True))
 
 
 # The last two only look as if a message's long content began in them.

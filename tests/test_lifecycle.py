@@ -137,7 +137,7 @@ def test_prune_frees_the_snapshots_behind_a_channel_that_is_rarely_written(db):
     app.invoke({**say("first"), "notes": ["once"]}, thread())
     talk(app, 30, words=long_text)
     saver.prune(["t"])
-    assert next(saver.threads()).bytes < 1.5 * 60 * len(long_text(0))
+    assert next(saver.threads(sizes=True)).bytes < 1.5 * 60 * len(long_text(0))
     assert db.open().attach(line(echo), CHANNELS).get_state(thread()).values["notes"] == ["once"]
 
 
@@ -208,7 +208,7 @@ def test_threads_are_paged(db, via):
     assert [info.thread_id for info in via(saver).threads()] == names
     assert [info.thread_id for info in via(saver).threads(after="010", limit=2)] == ["011", "012"]
     assert [found.config["configurable"]["thread_id"] for found in via(saver).list(None)] == names[::-1]
-    info = next(saver.threads())
+    info = next(saver.threads(sizes=True))
     assert (info.mode, info.checkpoints) == ("full", 1) and info.bytes > 0
     assert timedelta(0) < datetime.now(UTC) - info.last_activity < timedelta(minutes=10)
 
@@ -264,7 +264,7 @@ def test_memory_follows_the_state_and_not_the_history(new_database):
     tracemalloc.start()
     try:
         saver.convert("t", app)
-        history_bytes = next(saver.threads()).bytes
+        history_bytes = next(saver.threads(sizes=True)).bytes
         saver.verify()
         saver.copy_thread("t", "copy")
         saver.repack("t")

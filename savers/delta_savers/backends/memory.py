@@ -2,6 +2,7 @@
 
 import bisect
 import json
+import re
 import secrets
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -14,15 +15,17 @@ from ormsgpack import packb, unpackb
 
 from delta_cache.process import PerProcess
 from delta_savers.backends.commits import Change, Outcome
-from delta_savers.backends.store import Store, Tx
+from delta_savers.backends.store import HIDDEN_IDS, Store, Total, Tx
 from delta_savers.codec.compact import frames
 from delta_savers.codec.compact.pieces import Piece, Ref, Span
 from delta_savers.model.keys import Key, Query, matches
-from delta_savers.model.marker import HIDDEN, counted, is_delta
+from delta_savers.model.marker import counted, is_delta
 from delta_savers.model.plans import Plan
-from delta_savers.model.rows import Blob, Row, Summary, Write
+from delta_savers.model.rows import Blob, Row, Write
 
 T = TypeVar("T")
+
+_HIDDEN_ID = re.compile("|".join(HIDDEN_IDS).replace("_", "."))
 
 
 @dataclass(slots=True)
@@ -281,17 +284,23 @@ class MemoryTx(Tx):
     def stray_thread_ids(self) -> list[str]:
         return sorted(thread_id for thread_id in self.threads if not any(self._keys(thread_id)))
 
-    def summaries(self, thread_ids: Sequence[str]) -> list[Summary]:
-        return [self._summary(thread_id) for thread_id in thread_ids if any(self._keys(thread_id))]
+    def namespaces(self, thread_ids: Sequence[str]) -> list[tuple[Key, int]]:
+        return [
+            (Key(thread_id, ns, held.ids[-1]), sum(not _HIDDEN_ID.fullmatch(id_) for id_ in held.ids))
+            for thread_id in thread_ids
+            for ns, held in self._namespaces(thread_id).items()
+            if held.ids
+        ]
 
-    def _summary(self, thread_id: str) -> Summary:
+    def totals(self, thread_ids: Sequence[str]) -> dict[str, Total]:
+        return {thread_id: self._total(thread_id) for thread_id in thread_ids if any(self._keys(thread_id))}
+
+    def _total(self, thread_id: str) -> Total:
         size = sum(len(blob.data) for pieces in self._chains(thread_id).values() for blob in pieces.values())
         for held in self._namespaces(thread_id).values():
             size += sum(map(len, held.rows.values())) + sum(len(blob.data) for blob in held.blobs.values())
             size += sum(len(packed) for writes in held.writes.values() for packed in writes)
-        keys = list(self._keys(thread_id))
-        flags = [(HIDDEN not in metadata, is_delta(metadata, {})) for metadata in map(self._metadata, keys)]
-        return Summary(thread_id, sum(f[0] for f in flags), size, any(f[1] for f in flags), max(keys, key=_order))
+        return Total(size, any(is_delta(self._metadata(key), {}) for key in self._keys(thread_id)))
 
     def pieces(self, thread_id: str, spans: Sequence[Span]) -> list[Piece]:
         chains = self._chains(thread_id)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from delta_savers.backends.store import Tx
+from delta_savers.backends.store import HIDDEN_IDS, Tx
 from delta_savers.codec.compact.pieces import Piece, Ref
 from delta_savers.model.keys import Key, Query
 from delta_savers.model.rows import Write, to_write
@@ -123,6 +123,17 @@ class SqlTx(Tx):
             limit,
         )
         return [thread_id for (thread_id,) in found]
+
+    def namespaces(self, thread_ids: Sequence[str]) -> list[tuple[Key, int]]:
+        found = self.sql(
+            """SELECT thread_id, checkpoint_ns, max(checkpoint_id),
+                count(CASE WHEN checkpoint_id NOT LIKE $3 AND checkpoint_id NOT LIKE $4 THEN 1 END)
+            FROM {checkpoints} WHERE thread_id BETWEEN $1 AND $2 GROUP BY thread_id, checkpoint_ns""",
+            thread_ids[0],
+            thread_ids[-1],
+            *HIDDEN_IDS,
+        )
+        return [(Key(*columns[:3]), columns[3]) for columns in found]
 
     def stray_thread_ids(self) -> list[str]:
         everything = " UNION ".join(f"SELECT thread_id FROM {table}" for table in self.tables())

@@ -3,20 +3,39 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from delta_savers.backends.commits import Change, CommitQueue, Outcome
 from delta_savers.codec.compact.pieces import Piece, PieceBatch, Ref, Span
 from delta_savers.model.errors import StorageError, storage_error
 from delta_savers.model.keys import Key, Query
 from delta_savers.model.plans import Plan, Workers
-from delta_savers.model.rows import Row, Summary, Write
+from delta_savers.model.rows import Row, Write
 
 T = TypeVar("T")
 
 
 class ThreadLocked(Exception):
     """Another writer has the thread. The caller tries again later, holding no connection meanwhile."""
+
+
+class Summary(NamedTuple):
+    """What the index alone shows of a thread."""
+
+    checkpoints: int
+    newest: Key
+    root: Key
+    """The newest in the root namespace, or `newest` if that has none."""
+
+
+class Total(NamedTuple):
+    bytes: int
+    flagged: bool
+    """Whether the metadata of any checkpoint says that it is delta."""
+
+
+# The ids that engine/hidden.py gives to stubs and twins, as patterns for LIKE. LangGraph makes none like them.
+HIDDEN_IDS = ("00000000-____-4___-____-____________", "________-____-6___-0___-____________")
 
 
 class Tx(ABC):
@@ -51,6 +70,10 @@ class Tx(ABC):
     @abstractmethod
     def metadata(self, key: Key) -> str | None:
         """The row's metadata as JSON, or None if there is no such row."""
+
+    def metadata_of(self, keys: Sequence[Key]) -> dict[Key, str]:
+        """The metadata of those of the rows that exist."""
+        return {key: found for key in keys if (found := self.metadata(key)) is not None}
 
     @abstractmethod
     def delta_children(self, key: Key, channels: Sequence[str]) -> list[str]:
@@ -97,7 +120,20 @@ class Tx(ABC):
         """Threads that have data but no checkpoint."""
 
     @abstractmethod
-    def summaries(self, thread_ids: Sequence[str]) -> list[Summary]: ...
+    def namespaces(self, thread_ids: Sequence[str]) -> list[tuple[Key, int]]:
+        """The newest key of each namespace of consecutive threads, and how many of its ids are not `HIDDEN_IDS`."""
+
+    def summaries(self, thread_ids: Sequence[str]) -> list[Summary]:
+        """Of those of the threads that exist, which are consecutive in the store's order."""
+        heads: dict[str, dict[Key, int]] = {thread_id: {} for thread_id in thread_ids}
+        for key, count in self.namespaces(thread_ids) if thread_ids else ():
+            heads.get(key.thread_id, {})[key] = count
+        newest = ((held, max(held, key=lambda key: key.id)) for held in heads.values() if held)
+        return [Summary(sum(held.values()), key, next((k for k in held if not k.ns), key)) for held, key in newest]
+
+    @abstractmethod
+    def totals(self, thread_ids: Sequence[str]) -> dict[str, Total]:
+        """It reads every row of the threads."""
 
     @abstractmethod
     def pieces(self, thread_id: str, spans: Sequence[Span]) -> list[Piece]: ...

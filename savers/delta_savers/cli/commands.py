@@ -60,7 +60,7 @@ def status(session: Session) -> None:
     """Show where the database is and what it holds."""
     session.no_threads()
     saver = session.open()
-    infos = list(saver.threads())
+    infos = list(saver.threads(sizes=True))
     facts = {name: saver.status()[name] for name in ("backend", "location")}
     if session.config:
         settings = config_file.load(session.config)
@@ -70,7 +70,7 @@ def status(session: Session) -> None:
     facts["threads"] = len(infos)
     facts["delta_threads"] = sum(info.mode == "delta" for info in infos)
     facts["checkpoints"] = sum(info.checkpoints for info in infos)
-    facts["bytes"] = sum(info.bytes for info in infos)
+    facts["bytes"] = sum(info.bytes or 0 for info in infos)
     if session.json:
         output.as_json(facts)
     else:

@@ -4,11 +4,12 @@ import enum
 import functools
 import importlib
 import inspect
+import json
 import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -37,6 +38,27 @@ class Exit(enum.IntEnum):
 def fail(code: Exit, message: object) -> typer.Exit:
     output.note(f"Error: {message}")
     return typer.Exit(code)
+
+
+Where = Annotated[
+    list[str] | None,
+    Option("--where", metavar="KEY=VALUE", help="Only threads with this metadata. Repeat it to require several."),
+]
+
+
+def parse_where(given: Sequence[str] | None) -> dict[str, set[Any]] | None:
+    """For the library's `where=`. A value matches that text, and the number or boolean that JSON spells just so."""
+    where: dict[str, set[Any]] = {}
+    for key, equals, text in (condition.partition("=") for condition in given or ()):
+        if not key or not equals:
+            raise SettingError("--where takes KEY=VALUE, such as user_id=42")
+        if key in where:
+            raise SettingError(f"--where names {key!r} twice, and a thread has only one value for it")
+        where[key] = {text}
+        with suppress(ValueError, RecursionError):
+            if isinstance(value := json.loads(text), int | float) and json.dumps(value, allow_nan=False) == text:
+                where[key].add(value)
+    return where or None
 
 
 def is_address(text: str) -> bool:

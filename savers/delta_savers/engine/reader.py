@@ -1,5 +1,6 @@
 """Reading one thread inside a transaction."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -33,6 +34,12 @@ class Reader:
         self.compact = store.compact
         self._driver_error = store.driver_error
         self._memo = None if remembers else Memo(thread_id)
+
+    def of(self, thread_id: str) -> "Reader":
+        """A reader of another thread, in the same transaction."""
+        other = copy.copy(self)
+        other.thread_id, other._memo = thread_id, Memo(thread_id)
+        return other
 
     def require_current(self) -> None:
         if not self.tx.sees_commits:

@@ -17,7 +17,7 @@ from delta_savers.lifecycle import convert as converting
 from delta_savers.lifecycle import prune as pruning
 from delta_savers.lifecycle import threads
 from delta_savers.lifecycle import verify as verifying
-from delta_savers.lifecycle.threads import ThreadInfo
+from delta_savers.lifecycle.threads import Selection, ThreadInfo, Where
 from delta_savers.lifecycle.verify import Problem
 from delta_savers.model.errors import SettingError, ThreadConflictError
 from delta_savers.model.keys import Key, Query
@@ -51,13 +51,21 @@ def _each(database: Database, thread_ids: Iterable[str], work: Callable[[Reader]
             database.store.erase_log()
 
 
-def thread_page(database: Database, after: str | None, limit: int) -> list[ThreadInfo]:
-    return database.inspect("", lambda reader: threads.describe(reader, reader.tx.thread_ids(after, limit)))
+def thread_page(
+    database: Database, after: str | None, limit: int, selection: Selection, sizes: bool = False
+) -> tuple[list[ThreadInfo], str | None]:
+    """Those of the next `limit` threads that are selected, and the id to go on after, or None at the end."""
+
+    def page(reader: Reader) -> tuple[list[ThreadInfo], str | None]:
+        ids = reader.tx.thread_ids(after, limit)
+        return threads.describe(reader, ids, selection, sizes), ids[-1] if len(ids) == limit else None
+
+    return database.inspect("", page)
 
 
 def thread_mode(database: Database, thread_id: str) -> Mode | None:
     thread_id = checked_text("thread_id", thread_id)
-    found = database.inspect(thread_id, lambda reader: threads.describe(reader, [thread_id]))
+    found = database.inspect(thread_id, lambda reader: threads.describe(reader, [thread_id], Selection(), sizes=True))
     return found[0].mode if found else None
 
 
@@ -90,18 +98,30 @@ def prune(
     return sum(_each(database, checked_ids("thread_id", thread_ids), work, dry_run))
 
 
-def expire(database: Database, older_than: timedelta, *, dry_run: bool = False, track: Track = iter) -> list[str]:
+def expire(
+    database: Database,
+    older_than: timedelta,
+    *,
+    where: Where | None = None,
+    keep_interrupted: bool = False,
+    dry_run: bool = False,
+    track: Track = iter,
+) -> list[str]:
     if not isinstance(older_than, timedelta) or older_than < timedelta(0):
         raise SettingError(f"older_than must be a timedelta of zero or more, not {older_than!r}")
     since = datetime.now(UTC) - min(older_than, timedelta(days=500_000))
+    interrupted = False if check_flag("keep_interrupted", keep_interrupted) else None
+    selection = Selection(threads.checked_where(where), interrupted, since)
     idle: list[str] = []
     after: str | None = None
-    while page := thread_page(database, after, THREAD_PAGE):
-        idle += [info.thread_id for info in page if threads.is_idle(info, since)]
-        after = page[-1].thread_id
+    while True:
+        page, after = thread_page(database, after, THREAD_PAGE, selection)
+        idle += [info.thread_id for info in page]
+        if after is None:
+            break
     if dry_run:
         return idle
-    deleted = _each(database, track(idle), partial(threads.delete_if_idle, since=since), dry_run=False)
+    deleted = _each(database, track(idle), partial(threads.delete_if_selected, selection=selection), dry_run=False)
     return [thread_id for thread_id, gone in zip(idle, deleted, strict=False) if gone]
 
 

@@ -43,12 +43,3 @@ class Row(NamedTuple):
     blobs: dict[tuple[str, str], Blob]
     writes: list[Write]
     parent_counters: str | None = None
-
-
-class Summary(NamedTuple):
-    thread_id: str
-    checkpoints: int
-    bytes: int
-    flagged: bool
-    """Whether the metadata of any checkpoint says that it is delta."""
-    newest: Key

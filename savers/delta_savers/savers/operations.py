@@ -4,7 +4,7 @@ import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, get_args
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
@@ -13,11 +13,11 @@ from delta_savers.engine.engine import Engine, Keeper
 from delta_savers.graph.attach import Graph
 from delta_savers.lifecycle import operations
 from delta_savers.lifecycle.operations import THREAD_PAGE, Track
-from delta_savers.lifecycle.threads import ThreadInfo
+from delta_savers.lifecycle.threads import Order, Selection, ThreadInfo, Where, checked_where, ranked
 from delta_savers.lifecycle.verify import Problem
-from delta_savers.model.errors import UnsupportedError
+from delta_savers.model.errors import SettingError, UnsupportedError
 from delta_savers.model.marker import Mode
-from delta_savers.model.options import check_number
+from delta_savers.model.options import check_flag, check_number
 from delta_savers.model.plans import Plan, arun, run
 
 P = ParamSpec("P")
@@ -45,26 +45,70 @@ class Operations(BaseCheckpointSaver[Any]):
         database = self._database(operation.__name__)
         return database.store.workers.call_long(partial(operation, database, *args, **options))
 
-    def threads(self, *, after: str | None = None, limit: int | None = None) -> Iterator[ThreadInfo]:
-        """Every thread, in order of id, read a page at a time. `after` is the last id of an earlier page."""
-        for page in self._thread_pages(after, limit):
+    def threads(
+        self,
+        *,
+        where: Where | None = None,
+        interrupted: bool | None = None,
+        sizes: bool = False,
+        sort: Order = "id",
+        after: str | None = None,
+        limit: int | None = None,
+    ) -> Iterator[ThreadInfo]:
+        """The threads whose newest root checkpoint has the metadata in `where`, read a page at a time.
+
+        `interrupted` picks those that wait at an interrupt, or those that do not. `sizes` fills in `bytes`, which reads
+        every row. `sort` by `"size"` or `"activity"` puts the greatest first. `after` is an id to start after.
+        """
+        for page in self._thread_pages(where, interrupted, sizes, sort, after, limit):
             yield from run(page)
 
-    async def athreads(self, *, after: str | None = None, limit: int | None = None) -> AsyncIterator[ThreadInfo]:
+    async def athreads(
+        self,
+        *,
+        where: Where | None = None,
+        interrupted: bool | None = None,
+        sizes: bool = False,
+        sort: Order = "id",
+        after: str | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[ThreadInfo]:
         """The async twin of `threads`."""
-        for page in self._thread_pages(after, limit):
+        for page in self._thread_pages(where, interrupted, sizes, sort, after, limit):
             for info in await arun(page):
                 yield info
 
-    def _thread_pages(self, after: str | None, limit: int | None) -> Iterator[Plan[list[ThreadInfo]]]:
+    def _thread_pages(
+        self,
+        where: Where | None,
+        interrupted: bool | None,
+        sizes: bool,
+        sort: Order,
+        after: str | None,
+        limit: int | None,
+    ) -> Iterator[Plan[list[ThreadInfo]]]:
         database = self._database("threads")
         left = sys.maxsize if limit is None else check_number("limit", limit, 0)
+        if sort not in get_args(Order):
+            raise SettingError(f"sort must be 'id', 'size' or 'activity', not {sort!r}")
+        if sort != "id" and after is not None:
+            raise SettingError(f"after continues a listing in order of id, so it cannot go with sort {sort!r}")
+        selection = Selection(
+            checked_where(where), None if interrupted is None else check_flag("interrupted", interrupted)
+        )
+        sizes = check_flag("sizes", sizes) or sort == "size"
+        held: list[ThreadInfo] = []
 
         def page() -> Plan[list[ThreadInfo]]:
             nonlocal after, left
-            size = min(left, THREAD_PAGE)
-            found = yield from database.store.workers.call(operations.thread_page, database, after, size)
-            after, left = (found[-1].thread_id, left - size) if len(found) == size else (None, 0)
+            size = min(left, THREAD_PAGE) if sort == "id" and not any(f is not None for f in selection) else THREAD_PAGE
+            read = partial(operations.thread_page, database, after, size, selection, sizes)
+            found, after = yield from database.store.workers.call(read)
+            if sort != "id":
+                held.extend(found)
+                found = ranked(held, sort) if after is None else []
+            found = found[:left]
+            left = 0 if after is None else left - len(found)
             return found
 
         while left:
@@ -112,13 +156,50 @@ class Operations(BaseCheckpointSaver[Any]):
         plan = self._operate(operations.prune, thread_ids, strategy=strategy, keep_last=keep_last, dry_run=dry_run)
         return await arun(plan)
 
-    def expire(self, older_than: timedelta, *, dry_run: bool = False, track: Track = iter) -> list[str]:
-        """Delete each thread whose newest checkpoint is older than `older_than`. Returns their ids."""
-        return run(self._operate(operations.expire, older_than, dry_run=dry_run, track=track))
+    def expire(
+        self,
+        older_than: timedelta,
+        *,
+        where: Where | None = None,
+        keep_interrupted: bool = False,
+        dry_run: bool = False,
+        track: Track = iter,
+    ) -> list[str]:
+        """Delete each thread whose newest checkpoint is older than `older_than`. Returns their ids.
 
-    async def aexpire(self, older_than: timedelta, *, dry_run: bool = False, track: Track = iter) -> list[str]:
+        `where` is as for `threads`. `keep_interrupted` spares the threads that wait at an interrupt.
+        """
+        return run(
+            self._operate(
+                operations.expire,
+                older_than,
+                where=where,
+                keep_interrupted=keep_interrupted,
+                dry_run=dry_run,
+                track=track,
+            )
+        )
+
+    async def aexpire(
+        self,
+        older_than: timedelta,
+        *,
+        where: Where | None = None,
+        keep_interrupted: bool = False,
+        dry_run: bool = False,
+        track: Track = iter,
+    ) -> list[str]:
         """The async twin of `expire`."""
-        return await arun(self._operate(operations.expire, older_than, dry_run=dry_run, track=track))
+        return await arun(
+            self._operate(
+                operations.expire,
+                older_than,
+                where=where,
+                keep_interrupted=keep_interrupted,
+                dry_run=dry_run,
+                track=track,
+            )
+        )
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """Copy a thread, with its history and open interrupts, to an id that is not in use."""

@@ -11,10 +11,11 @@ from psycopg.errors import UndefinedTable
 
 from delta_savers.backends.postgres.sessions import Statement
 from delta_savers.backends.sql import AT_KEY, IN_KEY_ORDER, PIECES, SqlTx, json_list
+from delta_savers.backends.store import Total
 from delta_savers.codec.compact.pieces import Piece, Ref, Span
 from delta_savers.model.keys import Key, Query
-from delta_savers.model.marker import COUNTERS, HIDDEN, MARKER
-from delta_savers.model.rows import Blob, Row, Summary, to_write
+from delta_savers.model.marker import COUNTERS, MARKER
+from delta_savers.model.rows import Blob, Row, to_write
 
 ROW_COLUMNS = "thread_id, checkpoint_ns, checkpoint_id, parent_checkpoint_id, checkpoint, metadata"
 BLOB_KEY = "thread_id, checkpoint_ns, channel, version"
@@ -43,9 +44,9 @@ _SELECT = f"SELECT {ROW_COLUMNS}, NULL::text[] AS wanted FROM {{checkpoints}}"
 _ONE = f"WITH picked AS ({_SELECT} WHERE {AT_KEY}) {_PICKED_ROWS}"
 _LATEST = f"""WITH picked AS (
     {_SELECT} WHERE thread_id = $1 AND checkpoint_ns = $2 ORDER BY checkpoint_id DESC LIMIT 1) {_PICKED_ROWS}"""
-_MANY = f"""WITH picked AS (SELECT found.* FROM jsonb_array_elements($1::jsonb) k, LATERAL (
-    {_SELECT} WHERE thread_id = k ->> 0 AND checkpoint_ns = k ->> 1 AND checkpoint_id = k ->> 2 LIMIT 1) found)
-    {_PICKED_ROWS}"""
+_EACH_KEY = f"""jsonb_array_elements($1::jsonb) k, LATERAL (
+    {_SELECT} WHERE thread_id = k ->> 0 AND checkpoint_ns = k ->> 1 AND checkpoint_id = k ->> 2 LIMIT 1) found"""
+_MANY = f"WITH picked AS (SELECT found.* FROM {_EACH_KEY}) {_PICKED_ROWS}"
 # `wanted` is what is asked of a row, and `open` is what it has no value for and asks of its parent.
 _ANCESTORS = f"""WITH RECURSIVE picked AS (
         SELECT thread_id, checkpoint_ns, checkpoint_id, parent_checkpoint_id,
@@ -150,6 +151,10 @@ class PostgresTx(SqlTx):
         )
         return [Key(*columns) for columns in found]
 
+    def metadata_of(self, keys: Sequence[Key]) -> dict[Key, str]:
+        select = f"SELECT thread_id, checkpoint_ns, checkpoint_id, metadata::text FROM {_EACH_KEY}"
+        return {Key(*columns[:3]): columns[3] for columns in (self.sql(select, json_list(keys)) if keys else ())}
+
     def delta_children(self, key: Key, channels: Sequence[str]) -> list[str]:
         found = self.sql(
             f"""SELECT checkpoint_id FROM {{checkpoints}}
@@ -186,24 +191,21 @@ class PostgresTx(SqlTx):
         )
         self.sql_many(f"DELETE FROM {{blobs}} WHERE ({BLOB_KEY}) = ($1, $2, $3, $4)", unnamed)
 
-    def summaries(self, thread_ids: Sequence[str]) -> list[Summary]:
+    def totals(self, thread_ids: Sequence[str]) -> dict[str, Total]:
         others = " + ".join(
             f"(SELECT coalesce(sum(pg_column_size(blob)), 0) FROM {table} WHERE thread_id = t.id)"
             for table in self.tables()
             if table != "{checkpoints}"
         )
         found = self.sql(
-            f"""SELECT t.id, n, (size + {others})::bigint, flagged, newest[2], newest[1]
-            FROM {{texts}}($1) WITH ORDINALITY t(id, place), LATERAL (
-                SELECT count(*) FILTER (WHERE metadata -> '{HIDDEN}' IS NULL) AS n,
-                    sum(pg_column_size(checkpoint) + pg_column_size(metadata)) AS size,
-                    bool_or(metadata ->> '{MARKER}' = 'delta' OR metadata ->> '{COUNTERS}' <> '{{{{}}}}') AS flagged,
-                    max(ARRAY[checkpoint_id, checkpoint_ns]) AS newest
+            f"""SELECT t.id, (size + {others})::bigint, flagged FROM {{texts}}($1) t(id), LATERAL (
+                SELECT sum(pg_column_size(checkpoint) + pg_column_size(metadata)) AS size,
+                    bool_or(metadata ->> '{MARKER}' = 'delta' OR metadata ->> '{COUNTERS}' <> '{{{{}}}}') AS flagged
                 FROM {{checkpoints}} WHERE thread_id = t.id) c
-            WHERE newest IS NOT NULL ORDER BY place""",
+            WHERE size IS NOT NULL""",
             json_list(thread_ids),
         )
-        return [Summary(t, n, size, bool(flagged), Key(t, ns, id_)) for t, n, size, flagged, ns, id_ in found]
+        return {thread_id: Total(size, bool(flagged)) for thread_id, size, flagged in found}
 
     def pieces(self, thread_id: str, spans: Sequence[Span]) -> list[Piece]:
         try:

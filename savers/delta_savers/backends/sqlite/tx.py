@@ -11,10 +11,11 @@ from typing import Any
 
 from delta_savers.backends.commits import Change
 from delta_savers.backends.sql import AT_KEY, PIECES, WRITE_KEY, SqlTx, json_list
+from delta_savers.backends.store import Total
 from delta_savers.codec.compact.pieces import Piece, Ref, Span
 from delta_savers.model.keys import Key, Query, matches
-from delta_savers.model.marker import COUNTERS, HIDDEN, MARKER
-from delta_savers.model.rows import Blob, Row, Summary, to_write
+from delta_savers.model.marker import COUNTERS, MARKER
+from delta_savers.model.rows import Blob, Row, to_write
 
 CREATE_PIECES = f"""CREATE TABLE IF NOT EXISTS {PIECES} (
     thread_id TEXT NOT NULL, chain INTEGER NOT NULL, seq INTEGER NOT NULL, type TEXT NOT NULL, blob BLOB NOT NULL,
@@ -187,21 +188,17 @@ class SqliteTx(SqlTx):
             row.metadata.encode(),
         )
 
-    def summaries(self, thread_ids: Sequence[str]) -> list[Summary]:
+    def totals(self, thread_ids: Sequence[str]) -> dict[str, Total]:
         pieces = "(SELECT total(length(blob)) FROM {pieces} WHERE thread_id = c.thread_id)"
-        # With one max(), SQLite takes a bare column from the row that has the maximum.
         found = self.sql(
-            f"""SELECT thread_id, sum(json_extract({_METADATA}, '$.{HIDDEN}') IS NULL),
-                total(length(checkpoint) + length(metadata))
+            f"""SELECT thread_id, total(length(checkpoint) + length(metadata))
                 + (SELECT total(length(value)) FROM writes WHERE thread_id = c.thread_id)
                 + {pieces if "{pieces}" in self.tables() else 0},
-                total(json_extract({_METADATA}, '$.{MARKER}') IS 'delta' OR EXISTS (SELECT 1 FROM {_COUNTERS})),
-                checkpoint_ns, max(checkpoint_id)
-            FROM checkpoints c WHERE thread_id IN (SELECT value FROM json_each($1))
-            GROUP BY thread_id ORDER BY thread_id""",
+                total(json_extract({_METADATA}, '$.{MARKER}') IS 'delta' OR EXISTS (SELECT 1 FROM {_COUNTERS}))
+            FROM checkpoints c WHERE thread_id IN (SELECT value FROM json_each($1)) GROUP BY thread_id""",
             json_list(thread_ids),
         )
-        return [Summary(t, n, int(size), bool(flagged), Key(t, ns, id_)) for t, n, size, flagged, ns, id_ in found]
+        return {thread_id: Total(int(size), bool(flagged)) for thread_id, size, flagged in found}
 
     def pieces(self, thread_id: str, spans: Sequence[Span]) -> list[Piece]:
         try:
