@@ -88,6 +88,10 @@ class SqlTx(Tx):
             [(*key, w.task_id, w.idx, w.task_path, w.channel, *w.blob) for w in writes],
         )
 
+    def write_places(self, thread_id: str) -> set[tuple[Key, str, int]]:
+        found = self.sql(f"SELECT {WRITE_KEY} FROM {{writes}} WHERE thread_id = $1", thread_id)
+        return {(Key(*columns[:3]), columns[3], columns[4]) for columns in found}
+
     def set_parent(self, key: Key, parent_id: str | None) -> None:
         self.sql(f"UPDATE {{checkpoints}} SET parent_checkpoint_id = $4 WHERE {AT_KEY}", *key, parent_id)
 

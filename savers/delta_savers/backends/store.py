@@ -95,6 +95,17 @@ class Tx(ABC):
     def put_writes(self, key: Key, writes: Sequence[Write], overwrite: bool = False) -> None:
         """A write whose task and `idx` are taken is dropped, unless `idx` is negative or `overwrite`."""
 
+    def put_all(self, rows: Sequence[Row], writes: Sequence[tuple[Key, Sequence[Write]]]) -> None:
+        """Store rows and writes, over any that exist. No row, blob or write may be given twice."""
+        for row in rows:
+            self.put_row(row, overwrite=True)
+        for key, held in writes:
+            self.put_writes(key, held, overwrite=True)
+
+    def write_places(self, thread_id: str) -> set[tuple[Key, str, int]]:
+        """The key, task and `idx` of each of the thread's writes."""
+        return {(key, write.task_id, write.idx) for key in self.written(thread_id) for write in self.writes(key)}
+
     @abstractmethod
     def set_parent(self, key: Key, parent_id: str | None) -> None: ...
 

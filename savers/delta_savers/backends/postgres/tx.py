@@ -10,17 +10,20 @@ from psycopg import sql
 from psycopg.errors import UndefinedTable
 
 from delta_savers.backends.postgres.sessions import Statement
-from delta_savers.backends.sql import AT_KEY, IN_KEY_ORDER, PIECES, SqlTx, json_list
+from delta_savers.backends.sql import AT_KEY, IN_KEY_ORDER, PIECES, REPLACE_WRITE, SqlTx, json_list
 from delta_savers.backends.store import Total
 from delta_savers.codec.compact.pieces import Piece, Ref, Span
 from delta_savers.model.keys import Key, Query
 from delta_savers.model.marker import COUNTERS, MARKER
-from delta_savers.model.rows import Blob, Row, to_write
+from delta_savers.model.rows import Blob, Row, Write, to_write
 
 ROW_COLUMNS = "thread_id, checkpoint_ns, checkpoint_id, parent_checkpoint_id, checkpoint, metadata"
 BLOB_KEY = "thread_id, checkpoint_ns, channel, version"
 
 _STATEMENTS_AT_ONCE = 1000
+_REPLACE_ROW = """ON CONFLICT (thread_id, checkpoint_ns, checkpoint_id)
+    DO UPDATE SET checkpoint = excluded.checkpoint, metadata = excluded.metadata"""
+_REPLACE_BLOB = "UPDATE SET type = excluded.type, blob = excluded.blob"
 
 # LATERAL with LIMIT or OFFSET makes each join a primary-key lookup, whatever the planner thinks of a thread.
 SAME_NS = "thread_id = c.thread_id AND checkpoint_ns = c.checkpoint_ns"
@@ -66,6 +69,18 @@ _ANCESTORS = f"""WITH RECURSIVE picked AS (
             FROM {{checkpoints}} WHERE {SAME_NS} AND checkpoint_id = c.parent_checkpoint_id LIMIT 1) p
         WHERE cardinality(c.open) > 0
     ) {_PICKED_ROWS}"""
+# Each row, blob and write is a JSON list. A blob or write ends with its type, and where its data is in $4.
+_DATA = "c ->> -3, substr($4, (c ->> -2)::int, (c ->> -1)::int)"
+_PUT_ALL = f"""WITH new_rows AS (
+        INSERT INTO {{checkpoints}} ({ROW_COLUMNS})
+        SELECT c ->> 0, c ->> 1, c ->> 2, c ->> 3, (c ->> 4)::jsonb, (c ->> 5)::jsonb
+        FROM jsonb_array_elements($1::jsonb) c {_REPLACE_ROW}
+    ), new_blobs AS (
+        INSERT INTO {{blobs}} ({BLOB_KEY}, type, blob) SELECT c ->> 0, c ->> 1, c ->> 2, c ->> 3, {_DATA}
+        FROM jsonb_array_elements($2::jsonb) c ON CONFLICT ({BLOB_KEY}) DO {_REPLACE_BLOB}
+    ) INSERT INTO {{writes}} (thread_id, checkpoint_ns, checkpoint_id, task_path, task_id, idx, channel, type, blob)
+    SELECT c ->> 0, c ->> 1, c ->> 2, c ->> 3, c ->> 4, (c ->> 5)::int, c ->> 6, {_DATA}
+    FROM jsonb_array_elements($3::jsonb) c {REPLACE_WRITE}"""
 
 
 class Tables(NamedTuple):
@@ -168,18 +183,28 @@ class PostgresTx(SqlTx):
     def put_row(self, row: Row, overwrite: bool = False) -> None:
         self.sql_many(
             f"INSERT INTO {{blobs}} ({BLOB_KEY}, type, blob) VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT ({BLOB_KEY}) "
-            f"DO {'UPDATE SET type = excluded.type, blob = excluded.blob' if overwrite else 'NOTHING'}",
+            f"DO {_REPLACE_BLOB if overwrite else 'NOTHING'}",
             [(*row.key[:2], *name, *blob) for name, blob in row.blobs.items()],
         )
         self.sql(
-            f"""INSERT INTO {{checkpoints}} ({ROW_COLUMNS}) VALUES ($1, $2, $3, $4, $5::jsonb, $6::jsonb)
-            ON CONFLICT (thread_id, checkpoint_ns, checkpoint_id)
-            DO UPDATE SET checkpoint = excluded.checkpoint, metadata = excluded.metadata""",
+            f"INSERT INTO {{checkpoints}} ({ROW_COLUMNS}) VALUES ($1, $2, $3, $4, $5::jsonb, $6::jsonb) {_REPLACE_ROW}",
             *row.key,
             row.parent_id,
             row.body,
             row.metadata,
         )
+
+    def put_all(self, rows: Sequence[Row], writes: Sequence[tuple[Key, Sequence[Write]]]) -> None:
+        data = bytearray()
+
+        def placed(blob: Blob) -> tuple[str, int, int]:
+            data.extend(blob.data)
+            return blob.type, len(data) - len(blob.data) + 1, len(blob.data)
+
+        heads = json_list((*row.key, row.parent_id, row.body, row.metadata) for row in rows)
+        blobs = json_list((*row.key[:2], *name, *placed(blob)) for row in rows for name, blob in row.blobs.items())
+        tasks = json_list((*key, *write[:4], *placed(write.blob)) for key, held in writes for write in held)
+        self.sql(_PUT_ALL, heads, blobs, tasks, data)
 
     def delete(self, thread_id: str, keys: Sequence[Key]) -> None:
         super().delete(thread_id, keys)
