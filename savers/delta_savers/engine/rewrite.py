@@ -1,13 +1,13 @@
-"""Storing a thread's rows again, in either format, and dropping the pieces that nothing names."""
+"""Reading a thread as a stream of items, storing such a stream in either format, and dropping unused pieces."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from delta_savers.codec import layout
 from delta_savers.codec.compact import packer
-from delta_savers.codec.compact.pieces import Packed, PieceIndex, Ref, refs_in
+from delta_savers.codec.compact.pieces import Packed, Piece, PieceIndex, Ref, refs_in
 from delta_savers.codec.compact.unpacker import refs_of_piece
 from delta_savers.codec.layout import Pack, Record, Value, reading
 from delta_savers.engine.reader import Reader
@@ -18,11 +18,50 @@ T = TypeVar("T")
 
 # Few rows at a time, since each may hold the thread's whole state.
 ROWS_AT_ONCE = 4
+_FIRST_PAGE, _LARGEST_PAGE = 12, 64
+_BYTES_AT_ONCE = 2**20
 _PIECES_AT_ONCE = 256
 
 
 def oldest_first(reader: Reader) -> list[Key]:
     return reader.tx.keys(Query(reader.thread_id), None, sys.maxsize)[::-1]
+
+
+class LooseWrites(NamedTuple):
+    """Writes whose checkpoint is not stored, or not yet."""
+
+    key: Key
+    writes: list[Write]
+
+
+Item = Record | LooseWrites
+"""Every kind of thing that a thread holds, in plain bytes that suit any store."""
+
+
+def _pages(reader: Reader, keys: Sequence[Key]) -> Iterator[Row]:
+    """Small rows come many at a time, and large ones few."""
+    start, count = 0, _FIRST_PAGE
+    while page := keys[start : start + count]:
+        largest = 1
+        for row in reader.pages(page, count):
+            largest = max(largest, _size(row))
+            yield row
+        start, count = start + count, max(1, min(2 * count, _LARGEST_PAGE, _BYTES_AT_ONCE // largest))
+
+
+def _size(row: Row) -> int:
+    blobs = [*row.blobs.values(), *(write.blob for write in row.writes)]
+    return len(row.body if isinstance(row.body, str) else row.body.data) + sum(len(blob.data) for blob in blobs)
+
+
+def items(reader: Reader, keys: Sequence[Key] | None = None) -> Iterator[Item]:
+    """The whole thread, hidden parents included. Checkpoints come with their writes, oldest first or as in `keys`."""
+    keys = oldest_first(reader) if keys is None else keys
+    for record in map(reader.open, _pages(reader, keys)):
+        reader.make_plain([record])
+        yield record
+    for key in sorted(set(reader.tx.written(reader.thread_id)).difference(keys)):
+        yield LooseWrites(key, reader.plain_writes(key, reader.tx.writes(key)))
 
 
 class Rewriter:
@@ -32,41 +71,64 @@ class Rewriter:
         self._reader = reader
         self._index = PieceIndex() if compact else None
         self._blobs_done: set[tuple[str, str, str]] = set()
+        self._rows: list[Row] = []
+        self._writes: list[tuple[Key, Sequence[Write]]] = []
+        self._pieces: list[Piece] = []
+        self._waiting_bytes = 0
+
+    def store(self, stream: Iterable[Item]) -> None:
+        """Store the items, many to a statement."""
+        for item in stream:
+            if isinstance(item, Record):
+                self._add_row(item)
+            self._add_writes(item.key, item.writes)
+            if self._waiting_bytes > _BYTES_AT_ONCE:
+                self._flush()
+        self._flush()
 
     def row(self, record: Record) -> None:
-        """`record.values` must be plain."""
+        """Store a record whose values are plain, but not its writes."""
+        self._add_row(record)
+        self._flush()
+
+    def writes(self, key: Key, writes: list[Write]) -> None:
+        self.store([LooseWrites(key, writes)])
+
+    def _add_row(self, record: Record) -> None:
         reader, ns = self._reader, record.key.ns
         done = [ch for ch in record.values if (ns, ch, str(record.versions.get(ch))) in self._blobs_done]
         row = self._encoded(lambda pack: layout.to_row(record, reader.codec, reader.single_blob, pack, done))
         self._blobs_done.update((ns, *name) for name in row.blobs)
-        reader.tx.put_row(row, overwrite=True)
+        self._rows.append(row)
+        self._waiting_bytes += _size(row)
 
-    def writes(self, key: Key, writes: Sequence[Write]) -> None:
+    def _add_writes(self, key: Key, writes: Sequence[Write]) -> None:
         if writes:
             stored = self._encoded(partial(layout.store_writes, writes, self._reader.codec))
-            self._reader.tx.put_writes(key, stored, overwrite=True)
+            self._writes.append((key, stored))
+            self._waiting_bytes += sum(len(write.blob.data) for write in stored)
 
     def _encoded(self, encode: Callable[[Pack], T]) -> T:
         if not self._index:
             return encode(None)
         encoded, batch = packer.packed(self._index, self._reader.codec.encrypt, encode)
         if batch.new:
-            self._reader.tx.put_pieces(self._reader.thread_id, batch.new)
+            self._pieces += batch.new
+            self._waiting_bytes += sum(len(piece[3]) for piece in batch.new)
             self._index.committed(batch)
         return encoded
+
+    def _flush(self) -> None:
+        if self._pieces:
+            self._reader.tx.put_pieces(self._reader.thread_id, self._pieces)
+        if self._rows or self._writes:
+            self._reader.tx.put_all(self._rows, self._writes)
+        self._rows, self._writes, self._pieces, self._waiting_bytes = [], [], [], 0
 
 
 def repack(reader: Reader, compact: bool) -> None:
     old_pieces = reader.tx.piece_refs(reader.thread_id)
-    rewriter = Rewriter(reader, compact)
-    keys = oldest_first(reader)
-    for row in reader.pages(keys, ROWS_AT_ONCE):
-        record = reader.open(row)
-        reader.make_plain([record])
-        rewriter.row(record)
-        rewriter.writes(record.key, record.writes)
-    for key in set(reader.tx.written(reader.thread_id)).difference(keys):
-        rewriter.writes(key, reader.plain_writes(key, reader.tx.writes(key)))
+    Rewriter(reader, compact).store(items(reader))
     reader.tx.delete_pieces(reader.thread_id, old_pieces)
 
 
