@@ -149,5 +149,5 @@ def test_an_encrypted_database_and_a_shared_redis(new_database, redis_url, redis
 def test_the_installed_command_has_only_documented_commands():
     manual = (Path(__file__).parent.parent / "docs" / "operating.md").read_text()
     listed = subprocess.check_output([Path(sys.executable).with_name("delta-savers"), "--help"], text=True)
-    for name in (command.callback.__name__ for command in cli.registered_commands):
+    for name in (command.name or command.callback.__name__ for command in cli.registered_commands):
         assert name in listed and f"| `{name}" in manual

@@ -4,6 +4,7 @@ from delta_cache import Cache, MemoryCache, RedisCache
 from delta_savers.config import DatabaseConfig, from_config
 from delta_savers.graph.attach import with_delta
 from delta_savers.graph.messages import delta_messages
+from delta_savers.lifecycle.moving import Moved
 from delta_savers.lifecycle.threads import ThreadInfo
 from delta_savers.lifecycle.verify import Problem
 from delta_savers.model.errors import (
@@ -42,6 +43,7 @@ __all__ = [
     "InputError",
     "MemoryCache",
     "MemorySaver",
+    "Moved",
     "PostgresSaver",
     "Problem",
     "RedisCache",

@@ -1,5 +1,6 @@
 """The `delta-savers` command."""
 
+from delta_savers.cli import moving as moving
 from delta_savers.cli.commands import app
 
 

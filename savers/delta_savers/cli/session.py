@@ -156,14 +156,17 @@ class Change(Session):
         """The saver to work with: the read-only one for a dry run, else a writing one, once the user agrees."""
         if self.dry_run:
             return saver
+        self.ask(f"{question} in {saver.status()['location']}?")
+        return self.open(writing=True, trusted=trusted)
+
+    def ask(self, question: str) -> None:
         try:
             if not self.yes:
-                typer.confirm(output.literal(f"{question} in {saver.status()['location']}?"), abort=True, err=True)
+                typer.confirm(output.literal(question), abort=True, err=True)
         except typer.Abort:
             raise fail(
                 Exit.NOT_CONFIRMED, "Not confirmed, so nothing changed. Use --yes to skip the question."
             ) from None
-        return self.open(writing=True, trusted=trusted)
 
     def finish(self, saver: DeltaSaver, rows: Sequence[Mapping[str, Any]], summary: str) -> None:
         self.report(rows, f"Dry run, nothing changed: {summary}" if self.dry_run else summary)

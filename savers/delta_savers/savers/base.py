@@ -25,13 +25,13 @@ from delta_savers.model.plans import Plan, arun, run
 from delta_savers.model.upstream import Transcript, TranscriptRef, with_signature
 from delta_savers.savers import shortcut
 from delta_savers.savers.gate import Gate, use_delta_mode
-from delta_savers.savers.operations import Operations
+from delta_savers.savers.moving import Moving
 from delta_savers.savers.settings import Settings
 
 logger = logging.getLogger("delta_savers")
 
 
-class DeltaSaver(Operations):
+class DeltaSaver(Moving):
     """The base of every saver here. One object serves sync and async calls, from any thread and event loop.
 
     The savers for SQLite, Postgres and memory take these options:
