@@ -148,5 +148,6 @@ class _Absent:
 def with_capabilities_of(inner: Any, wrapper: Any) -> Any:
     """LangGraph tells what a saver can do from its class, so a wrapper's must not claim more than its inner's."""
     lacking = [twin for name in _OPTIONAL if not _has(inner, name) for twin in (name, f"a{name}")]
-    members = {"__module__": wrapper.__module__, **{name: _Absent(wrapper, name) for name in lacking}}
+    members = {name: _Absent(wrapper, name) for name in lacking}
+    members |= {"__module__": wrapper.__module__, "__doc__": wrapper.__doc__}
     return type(wrapper)(wrapper.__name__, (wrapper,), members) if lacking else wrapper

@@ -1,10 +1,18 @@
 """The saver that keeps checkpoints in this process."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+import inspect
+from collections.abc import AsyncIterator, Callable, Mapping, MutableMapping, Sequence
+from functools import partial
 from typing import Any, Self, TypeVar, Unpack
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import ChannelVersions, Checkpoint, CheckpointMetadata, CheckpointTuple
+from langgraph.checkpoint.base import (
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    DeltaChannelHistory,
+)
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from delta_savers.backends.memory import MemoryStore
@@ -12,6 +20,7 @@ from delta_savers.engine.transcripts import MemoryEngine
 from delta_savers.model.options import Options
 from delta_savers.model.upstream import with_signature
 from delta_savers.savers.base import DeltaSaver
+from delta_savers.savers.memory_views import Blobs, Storage, Writes
 from delta_savers.savers.settings import checked
 
 T = TypeVar("T")
@@ -34,6 +43,21 @@ class InMemorySaver(DeltaSaver):
     ) -> Self:
         """A new, empty saver."""
         return cls(serde=serde, **options)
+
+    @property
+    def storage(self) -> MutableMapping[Any, Any]:
+        """A live view of the checkpoints, by thread id, namespace and id. Deleting a key deletes the whole thread."""
+        return Storage(self._database("storage"))
+
+    @property
+    def writes(self) -> MutableMapping[Any, Any]:
+        """A live view of the tasks' writes, by `(thread_id, checkpoint_ns, checkpoint_id)`. Keys can be deleted."""
+        return Writes(self._database("writes"))
+
+    @property
+    def blobs(self) -> MutableMapping[Any, Any]:
+        """A live view of stored values, by `(thread_id, checkpoint_ns, channel, version)`. Keys can be deleted."""
+        return Blobs(self._database("blobs"))
 
     async def _call(self, method: Callable[..., T], *args: Any) -> T:
         """Only a cache on another machine can make a sync method wait."""
@@ -71,7 +95,18 @@ class InMemorySaver(DeltaSaver):
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
         """The async twin of `put_writes`."""
-        await self._call(self.put_writes, config, writes, task_id, task_path)
+        args: tuple[Any, ...] = config, writes, task_id, task_path
+        try:
+            inspect.signature(self.put_writes).bind(*args)
+        except TypeError:  # an override from before `task_path`, which LangGraph still allows
+            args = args[:3]
+        await self._call(self.put_writes, *args)
+
+    async def aget_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        """The async twin of `get_delta_channel_history`."""
+        return await self._call(partial(self.get_delta_channel_history, config=config, channels=channels))
 
     async def adelete_thread(self, thread_id: str) -> None:
         """The async twin of `delete_thread`."""

@@ -34,11 +34,12 @@ _OFFICIAL_POSTGRES = (
 
 
 class _Wrapper(DeltaSaver):
+    inner: BaseCheckpointSaver[Any]
+
     def __init__(self, inner: BaseCheckpointSaver[Any], settings: Settings, gated: bool) -> None:
         if not isinstance(inner, BaseCheckpointSaver):
             raise SettingError(f"{type(self).__name__} wraps a BaseCheckpointSaver, not {type(inner).__name__}")
         self.inner = inner
-        """The saver that was wrapped."""
         keeper: Keeper
         if store := _store_of_official(inner, settings):
             keeper = settings.engine(store, inner.serde)
@@ -80,6 +81,9 @@ class GatedSaver(_Wrapper):
 
     An official SQLite or Postgres saver that has not been subclassed or patched only lends its connection and its
     serializer, so the result has every guarantee and method of our own savers. `DeltaSaver` lists the options.
+
+    Attributes:
+        inner: The saver that was wrapped.
     """
 
     def __init__(
@@ -99,7 +103,11 @@ class GatedSaver(_Wrapper):
 
 
 class CachedHistorySaver(_Wrapper):
-    """Serves `get_delta_channel_history` from a cache, around any saver. It marks and refuses nothing."""
+    """Serves `get_delta_channel_history` from a cache, around any saver. It marks and refuses nothing.
+
+    Attributes:
+        inner: The saver that was wrapped.
+    """
 
     def __init__(self, inner: BaseCheckpointSaver[Any], cache: Cache | str = "memory") -> None:
         resolved = resolve_cache(cache, required=True)
@@ -114,10 +122,10 @@ def _store_of_official(saver: Any, settings: Settings) -> Store | None:
         return None
     if any(callable(getattr(type(saver), attribute, None)) for attribute in vars(saver)):  # a method was replaced
         return None
-    # The official saver may stay in use beside us. A sync one takes this lock around each use of its connection.
-    lock = None if "Async" in name else saver.lock
+    # The official saver may stay in use beside us. It takes its lock around each use of its connection.
     if name in _OFFICIAL_SQLITE:
-        return SqliteStore(saver.conn, False, False, settings.timeout, lock)
+        # On aiosqlite none of its statements can fall inside our transactions, so we need no lock.
+        return SqliteStore(saver.conn, False, False, settings.timeout, None if "Async" in name else saver.lock)
     from delta_savers.backends.postgres.store import PostgresStore
 
-    return PostgresStore(saver.conn, None, DEFAULT_POOL_SIZE, False, False, settings.timeout, lock)
+    return PostgresStore(saver.conn, None, DEFAULT_POOL_SIZE, False, False, settings.timeout, saver.lock)
