@@ -7,6 +7,7 @@ import pickle
 import sqlite3
 import subprocess
 import sys
+import uuid
 from contextlib import AsyncExitStack, closing
 from datetime import timedelta
 
@@ -111,20 +112,25 @@ def test_a_conn_that_is_never_closed_lets_the_process_exit():
 
 
 @pytest.mark.parametrize("kind", [PostgresSaver, AsyncPostgresSaver])
-async def test_postgres_conn_opens_on_demand_in_the_savers_schema_and_closes_the_pool(url, kind):
+async def test_postgres_conn_opens_on_demand_in_the_savers_schema_and_closes_the_pool(new_database, kind):
+    async def connections_come_to(count):
+        """A server process ends a moment after its connection."""
+        while database.sql("SELECT count(*) FROM pg_stat_activity WHERE application_name = ?", name) != [(count,)]:
+            await asyncio.sleep(0.01)
+
     async def done(result):
         return await result if inspect.isawaitable(result) else result
 
-    schema = f'{kind.__name__} \\"x'
-    saver = kind.from_conn_string(url, schema=schema)
+    database, name = new_database("postgres"), uuid.uuid4().hex
+    url, schema = psycopg.conninfo.make_conninfo(database.address, application_name=name), f'{name} \\"x'
+    saver = kind.from_conn_string(url, schema=schema, pool_size=1)
     await turn(line(echo, checkpointer=saver))
-    assert saver._opened.take() is None
+    await asyncio.wait_for(connections_come_to(1), 30)
     assert isinstance(saver.conn, psycopg.Connection if kind is PostgresSaver else psycopg.AsyncConnection)
     assert await done((await done(saver.conn.execute(THREADS))).fetchall()) == [{"thread_id": "t"}]
     await done(saver.conn.execute(psycopg.sql.SQL("DROP SCHEMA {} CASCADE").format(psycopg.sql.Identifier(schema))))
-    pool = saver.conn.store._driver._pools()
     await done(saver.conn.close())
-    assert pool.closed
+    await asyncio.wait_for(connections_come_to(0), 30)
     async with kind.from_conn_string(url) as saver:
         assert not saver.conn.closed
     assert saver.conn.closed
@@ -379,6 +385,17 @@ async def test_a_wrapped_official_saver_gains_twins_and_operations_and_stays_usa
         await saver.acopy_thread("t", "copy")
         await saver.aclose()
         assert await run(official, "c", thread("copy")) == [*expected, "c", "re:c"]
+
+
+async def test_a_wrapped_official_saver_that_is_in_a_pipeline(url):
+    with OfficialPostgres.from_conn_string(url, pipeline=True) as official:
+        app = GatedSaver(official, mode="delta").attach(line(echo))
+        assert talk(app, 2) == read(app) == read(app.copy({"checkpointer": official}))
+    async with OfficialAsyncPostgres.from_conn_string(url, pipeline=True) as official:
+        saver = GatedSaver(official, mode="delta")
+        assert len(await turn(saver.attach(line(echo)))) == 6
+        assert await saver.aprune(["t"]) == 8
+        assert len(await turn(app.copy({"checkpointer": official}))) == 8
 
 
 @pytest.mark.parametrize("kind", ASYNC_KINDS)
