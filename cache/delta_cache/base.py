@@ -65,6 +65,10 @@ class Cache(ABC):
         """False if a `write` to this entry is sure to store nothing, so that its records need not be made."""
         return True
 
+    def ping(self) -> bool:
+        """Whether the backend answers now."""
+        return True
+
     def count(self, *counters: str) -> None:
         with self._counting():
             for counter in counters:

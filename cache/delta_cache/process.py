@@ -34,6 +34,10 @@ class PerProcess(Generic[T]):
                     self._values[pid] = self._build()
         return self._values[pid]
 
+    def peek(self) -> T | None:
+        """This process's value, if it was built."""
+        return self._values.get(os.getpid())
+
     def take(self) -> T | None:
         """Hand over this process's value, if it was built, and forget it."""
         return self._values.pop(os.getpid(), None)

@@ -152,6 +152,10 @@ class RedisCache(Cache):
         if after is None or self._run(_INVALIDATE_AFTER, key, secrets.token_hex(8), after) is _FAILED:
             self._purge(key)
 
+    def ping(self) -> bool:
+        self._paused_until = 0.0
+        return self._call("PING") is not _FAILED
+
     def sweep(self) -> None:
         """Make the purges that the server missed."""
         for key in list(self._owed):

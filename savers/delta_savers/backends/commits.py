@@ -43,6 +43,19 @@ class Change:
     writes: Sequence[Write] = ()
     pieces: PieceBatch = NO_PIECES
 
+    def stored_bytes(self) -> int:
+        """Its size once it is encoded, less its keys."""
+        size = 0
+        if row := self.row:
+            size = len(row.metadata) + len(row.body if isinstance(row.body, str) else row.body.data)
+            for blob in row.blobs.values():
+                size += len(blob.data)
+        for write in self.writes:
+            size += len(write.blob.data)
+        for piece in self.pieces.new:
+            size += len(piece[3])
+        return size
+
 
 class Outcome(enum.Enum):
     STORED = enum.auto()

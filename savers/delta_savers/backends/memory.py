@@ -71,7 +71,7 @@ class MemoryStore(Store):
         pass
 
     def commit(self, change: Change, deadline: float) -> Plan[Outcome]:
-        return (yield from self.call(self.commit_all, [change], deadline))[0]
+        return (yield from self.call(self._commit_and_count, [change], deadline))[0]
 
     def commit_all(self, changes: Sequence[Change], deadline: float) -> list[Outcome]:
         with self.lock():

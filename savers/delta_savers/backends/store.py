@@ -185,8 +185,9 @@ class Store(ABC):
         self.compact = compact
         self.timeout = timeout
         self.ready = False
+        self.commits = self.written_bytes = self.retries = 0
         self.workers = Workers()
-        self._queue = CommitQueue(self.commit_all, self.workers)
+        self._queue = CommitQueue(self._commit_and_count, self.workers)
 
     def deadline(self) -> float:
         return time.monotonic() + self.timeout
@@ -202,6 +203,11 @@ class Store(ABC):
     def commit(self, change: Change, deadline: float) -> Plan[Outcome]:
         """Store `change` if its conditions hold, in one commit with whatever else is waiting."""
         return self._queue.commit(change, deadline)
+
+    def _commit_and_count(self, changes: Sequence[Change], deadline: float) -> list[Outcome]:
+        outcomes = self.commit_all(changes, deadline)
+        self.commits += Outcome.STORED in outcomes
+        return outcomes
 
     @abstractmethod
     def commit_all(self, changes: Sequence[Change], deadline: float) -> list[Outcome]:
@@ -225,6 +231,10 @@ class Store(ABC):
 
         May raise `ThreadLocked`.
         """
+
+    def pool_stats(self) -> dict[str, int] | None:
+        """The counters of the connection pool, by psycopg's names, or None if the store uses no pool."""
+        return None
 
     def enable_pieces(self) -> None:  # noqa: B027
         """Create the table of pieces."""

@@ -66,8 +66,10 @@ class Database:
             raise_if_abandoned()
             try:
                 result: T = yield from self.store.call(self.store.write, [thread_id, *also], on_tx, deadline)
+                self.store.commits += 1
                 return result
             except ThreadLocked:
+                self.store.retries += 1
                 yield from sleep(pause)
         raise self.store.timed_out(f"another operation on thread {thread_id}")
 

@@ -194,7 +194,7 @@ class _Pending(ABC):
     def _encode_with_pieces(self, index: PieceIndex) -> Change:
         change, pieces = packer.packed(index, self.database.codec.encrypt, self.encode)
         change.pieces = pieces
-        change.size = sum(len(piece[3]) for piece in pieces.new) + _stored_size(change)
+        change.size = change.stored_bytes()
         return change
 
     def _holding(self, index: PieceIndex, function: Callable[..., T], *args: Any) -> Plan[T]:
@@ -212,11 +212,14 @@ class _Pending(ABC):
         for pause in pauses(deadline) if self.may_share else ():
             outcome = yield from store.commit(change, deadline)
             if outcome is Outcome.STORED:
+                store.written_bytes += change.stored_bytes()
                 return True
             if outcome is Outcome.REFUSED:
                 break
+            store.retries += 1
             yield from sleep(pause)
         yield from self.database.locked(self.key.thread_id, partial(self._locked, change), deadline)
+        store.written_bytes += change.stored_bytes()
         return False
 
     def _locked(self, change: Change, reader: Reader) -> None:
@@ -224,12 +227,6 @@ class _Pending(ABC):
             raise _PiecesGone
         reader.tx.put_pieces(reader.thread_id, change.pieces.new)
         self.store_under_lock(change, reader)
-
-
-def _stored_size(change: Change) -> int:
-    row = change.row
-    blobs = [row.body, *row.blobs.values()] if row else [write.blob for write in change.writes]
-    return sum(len(blob.data) for blob in blobs if isinstance(blob, Blob))
 
 
 class _NewWrites(_Pending):

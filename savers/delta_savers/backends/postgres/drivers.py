@@ -53,6 +53,9 @@ class Driver(ABC):
         with self.borrow(deadline) as session:
             return session.run(statements, prepare, deadline)
 
+    def pool_stats(self) -> dict[str, int] | None:
+        return None
+
     def require_may_block(self) -> None:  # noqa: B027
         """Raise if this thread would wait for ever."""
 
@@ -104,6 +107,9 @@ class SyncPool(Driver):
     def __init__(self, pool: Callable[[], ConnectionPool[Any]]) -> None:
         self._pool = pool
 
+    def pool_stats(self) -> dict[str, int]:
+        return self._pool().get_stats()
+
     @contextmanager
     def borrow(self, deadline: float) -> Iterator[Session]:
         pool = self._pool()
@@ -138,6 +144,9 @@ class OwnPool(SyncPool):
         with Connection.connect(**self._parameters) as connection, _session(connection) as session:
             yield session
 
+    def pool_stats(self) -> dict[str, int]:
+        return pool.get_stats() if (pool := self._pools.peek()) else {"pool_max": self._size}
+
     def close(self) -> None:
         if pool := self._pools.take():
             pool.close()
@@ -159,6 +168,9 @@ class AsyncDriver(Driver):
             _connection_locks.setdefault(source, threading.RLock())
         with suppress(RuntimeError):  # built outside a loop, it learns which at its first async call
             workers.running_loop()
+
+    def pool_stats(self) -> dict[str, int] | None:
+        return self._source.get_stats() if isinstance(self._source, AsyncConnectionPool) else None
 
     def require_may_block(self) -> None:
         loop = self._workers.loop

@@ -242,6 +242,7 @@ class PostgresStore(Store):
             else:
                 self._note_recovery()
                 return result
+            self.retries += 1
             time.sleep(pause)
         raise self.timed_out(f"the server ({self._scrubbed(cause)})" if cause else "the server")
 
@@ -268,6 +269,9 @@ class PostgresStore(Store):
             raise
         except psycopg.Error as error:
             raise storage_error(f"Postgres {self.location}: {self._scrubbed(error)}", type(error)) from None
+
+    def pool_stats(self) -> dict[str, int] | None:
+        return self._driver.pool_stats()
 
     def close(self) -> None:
         self._driver.close()

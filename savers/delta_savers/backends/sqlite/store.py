@@ -143,6 +143,7 @@ class SqliteStore(Store):
                 except sqlite3.OperationalError as error:
                     if not _is_busy(error):
                         raise
+                self.retries += 1
                 time.sleep(pause)
         raise self.timed_out("another writer (database is locked)")
 
