@@ -15,7 +15,7 @@ from langchain_core.messages import AIMessage
 from langgraph.graph import START, MessagesState, StateGraph
 from pydantic import BaseModel
 
-from delta_savers import CheckpointModeMismatchError, InputError, ThreadConflictError, from_config
+from delta_savers import CheckpointModeMismatchError, InputError, StorageError, ThreadConflictError, from_config
 
 STATUS_CODES = {CheckpointModeMismatchError: 409, ThreadConflictError: 409, InputError: 422}
 
@@ -60,7 +60,10 @@ def create_app(config_path: str | None = None) -> FastAPI:
 
     @app.get("/health")
     async def health():
-        return {"status": saver.status(), "stats": saver.stats()}
+        try:
+            return {**await saver.ahealth(), "status": saver.status(), "stats": saver.stats()}
+        except StorageError:
+            return JSONResponse({"database": {"ok": False}}, 503)
 
     @app.get("/threads/{thread_id}/state")
     async def state(thread_id: str):

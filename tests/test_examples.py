@@ -36,7 +36,7 @@ def gateway(config):
 
 
 def test_two_gateways_share_postgres_and_redis_and_a_full_one_answers_409(new_database, redis_url, tmp_path):
-    section = {"backend": "postgres", "postgres_url": new_database("postgres").address}
+    section = {"backend": "postgres", "postgres_url": (postgres := new_database("postgres")).address}
     section["checkpoint_cache"] = {"type": "redis", "redis_url": redis_url}
     for mode in ("delta", "full"):
         (tmp_path / mode).write_text(json.dumps({"database": {**section, "checkpoint_channel_mode": mode}}))
@@ -48,12 +48,15 @@ def test_two_gateways_share_postgres_and_redis_and_a_full_one_answers_409(new_da
         assert "You said: more" in pair[1].post("/threads/t/runs/stream", json={"message": "more"}).text
         for health in (worker.get("/health").json() for worker in pair):
             assert health["status"]["mode"] == "delta" and health["stats"]["hits"] and not health["stats"]["full_walks"]
+            assert health["database"]["ok"] and health["cache"]["ok"]
         assert len(pair[0].get("/threads/t/history", params={"limit": 5}).json()) == 5
         detail = "Thread t: Thread requires delta mode; materialize and convert its checkpoints before using full mode."
         for method, route in [("GET", "state"), ("GET", "history"), ("POST", "runs"), ("POST", "runs/stream")]:
             response = full.request(method, f"/threads/t/{route}", json={"message": "x"})
             assert (response.status_code, response.json()) == (409, {"detail": detail})
         assert pair[0].get("/threads/a%00b/state").status_code == 422
+        postgres.sql("DROP TABLE checkpoints")
+        assert pair[0].get("/health").status_code == 503
 
 
 def test_prometheus_collector(new_database):

@@ -261,9 +261,9 @@ def test_status_repr_and_log_show_no_password(new_database, caplog):
 
 WITHOUT_EXTRAS = """
 import sys
-sys.modules.update(dict.fromkeys(["psycopg", "psycopg_pool", "redis", "prometheus_client"]))
+sys.modules.update(dict.fromkeys(["psycopg", "psycopg_pool", "redis", "prometheus_client", "opentelemetry"]))
 import delta_savers, delta_savers.cli
-delta_savers.open_saver("sqlite:///:memory:", mode="delta", compact=True)
+delta_savers.open_saver("sqlite:///:memory:", mode="delta", compact=True).health()
 for call in (
     lambda: delta_savers.open_saver("postgresql://127.0.0.1/db"),
     lambda: delta_savers.open_saver("memory://", cache="redis://127.0.0.1"),

@@ -2,9 +2,9 @@
 
 import copy
 import logging
-from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -17,16 +17,19 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol, maybe_add_typed_methods
 
 from delta_cache import COUNTERS
-from delta_savers.engine.engine import Engine, Keeper
+from delta_savers.engine.engine import Engine, Histories, Keeper
 from delta_savers.graph import attach
 from delta_savers.model.errors import CheckpointModeMismatchError
 from delta_savers.model.marker import Mode
 from delta_savers.model.plans import Plan, arun, run
 from delta_savers.model.upstream import Transcript, TranscriptRef, with_signature
-from delta_savers.savers import shortcut
+from delta_savers.savers import health, shortcut
 from delta_savers.savers.gate import Gate, use_delta_mode
 from delta_savers.savers.moving import Moving
 from delta_savers.savers.settings import Settings
+from delta_savers.telemetry import Monitor
+
+T = TypeVar("T")
 
 logger = logging.getLogger("delta_savers")
 
@@ -50,7 +53,9 @@ class DeltaSaver(Moving):
         self._settings = settings
         self._owns_cache = settings.made_cache
         self._gate = Gate(settings.mode if gated else None)
-        logger.info("Checkpoint saver: %s", " ".join(f"{name}={value}" for name, value in self._described().items()))
+        described = self._described()
+        self._monitor = Monitor({f"checkpoint.{name}": described[name] for name in ("backend", "mode")})
+        logger.info("Checkpoint saver: %s", " ".join(f"{name}={value}" for name, value in described.items()))
 
     @property
     def mode(self) -> Mode:
@@ -90,11 +95,11 @@ class DeltaSaver(Moving):
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         """The checkpoint that `config` names, or its thread's latest if it has no `checkpoint_id`, or None."""
-        return run(self._get_tuple(config))
+        return run(self._monitor.call("get_tuple", self._get_tuple(config)))
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         """The async twin of `get_tuple`."""
-        return await arun(self._get_tuple(config))
+        return await arun(self._monitor.call("get_tuple", self._get_tuple(config)))
 
     def _get_tuple(self, config: RunnableConfig) -> Plan[CheckpointTuple | None]:
         if request := shortcut.requested(config):
@@ -111,7 +116,10 @@ class DeltaSaver(Moving):
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
         """The checkpoints of a thread, or with None of all threads, newest first. `filter` matches metadata."""
-        with closing(self._keeper.list(config, filter=filter, before=before, limit=limit)) as found:
+        return self._monitor.listing("list", self._list(config, filter=filter, before=before, limit=limit))
+
+    def _list(self, config: RunnableConfig | None, **criteria: Any) -> Generator[CheckpointTuple]:
+        with closing(self._keeper.list(config, **criteria)) as found:
             yield from map(self._gate.admit, found)
 
     async def alist(
@@ -123,7 +131,13 @@ class DeltaSaver(Moving):
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
         """The async twin of `list`."""
-        async with aclosing(self._keeper.alist(config, filter=filter, before=before, limit=limit)) as found:
+        admitted = self._alist(config, filter=filter, before=before, limit=limit)
+        async with aclosing(self._monitor.alisting("list", admitted)) as found:
+            async for item in found:
+                yield item
+
+    async def _alist(self, config: RunnableConfig | None, **criteria: Any) -> AsyncGenerator[CheckpointTuple]:
+        async with aclosing(self._keeper.alist(config, **criteria)) as found:
             async for item in found:
                 yield self._gate.admit(item)
 
@@ -135,7 +149,7 @@ class DeltaSaver(Moving):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         """Store `checkpoint` as a child of the one that `config` names. Returns its config, once it is durable."""
-        return run(self._gate.put(self._keeper, config, checkpoint, metadata, new_versions))
+        return run(self._put(config, checkpoint, metadata, new_versions))
 
     async def aput(
         self,
@@ -145,45 +159,78 @@ class DeltaSaver(Moving):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         """The async twin of `put`."""
-        return await arun(self._gate.put(self._keeper, config, checkpoint, metadata, new_versions))
+        return await arun(self._put(config, checkpoint, metadata, new_versions))
+
+    def _put(
+        self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata, versions: ChannelVersions
+    ) -> Plan[RunnableConfig]:
+        return self._monitor.call("put", self._gate.put(self._keeper, config, checkpoint, metadata, versions))
 
     @with_signature
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
         """Store what one task wrote at the checkpoint that `config` names. Returns once that is durable."""
-        run(self._gate.put_writes(self._keeper, config, writes, task_id, task_path))
+        run(self._monitor.call("put_writes", self._gate.put_writes(self._keeper, config, writes, task_id, task_path)))
 
     @with_signature
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
         """The async twin of `put_writes`."""
-        await arun(self._gate.put_writes(self._keeper, config, writes, task_id, task_path))
+        await arun(
+            self._monitor.call("put_writes", self._gate.put_writes(self._keeper, config, writes, task_id, task_path))
+        )
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
         """For each channel, the nearest snapshot before the checkpoint, and the writes that led from there to it."""
-        return run(self._gate.get_history(self._keeper, config, channels))
+        return run(self._get_history(config, channels))
 
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
         """The async twin of `get_delta_channel_history`."""
-        return await arun(self._gate.get_history(self._keeper, config, channels))
+        return await arun(self._get_history(config, channels))
+
+    def _get_history(self, config: RunnableConfig, channels: Sequence[str]) -> Plan[Histories]:
+        return self._monitor.call("get_delta_channel_history", self._gate.get_history(self._keeper, config, channels))
 
     def get_transcript(self, *, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
         """The entries of a `TranscriptChannel`, up to the head that a checkpoint points at."""
-        return run(self._keeper.get_transcript(config, ref))
+        return run(self._monitor.call("get_transcript", self._keeper.get_transcript(config, ref)))
 
     async def aget_transcript(self, *, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
         """The async twin of `get_transcript`."""
-        return await arun(self._keeper.get_transcript(config, ref))
+        return await arun(self._monitor.call("get_transcript", self._keeper.get_transcript(config, ref)))
 
     def get_next_version(self, current: Any, channel: None) -> Any:
         """A channel version above `current`, which no other branch of the thread has."""
         return self._keeper.next_version(current)
+
+    def _operate(self, operation: Callable[..., T], /, *args: Any, **options: Any) -> Plan[T]:
+        return self._monitor.call(operation.__name__, super()._operate(operation, *args, **options))
+
+    def _thread_pages(self, *args: Any) -> Iterator[Plan[Any]]:
+        return (self._monitor.call("threads", page) for page in super()._thread_pages(*args))
+
+    def health(self) -> dict[str, Any]:
+        """Ask the database and the cache now. Gives `{"ok": ..., "seconds": ...}` under `"database"` and `"cache"`.
+
+        Raises `StorageError` if the database does not answer in three seconds. A cache that is down stops no run, so
+        it only reports `"ok": False`.
+        """
+        return run(self._health())
+
+    async def ahealth(self) -> dict[str, Any]:
+        """The async twin of `health`."""
+        return await arun(self._health())
+
+    def _health(self) -> Plan[dict[str, Any]]:
+        if isinstance(inner := getattr(self, "inner", None), DeltaSaver):
+            return inner._health()
+        return self._monitor.call("health", health.check(self._keeper, self._settings.cache))
 
     def stats(self) -> dict[str, int]:
         """The cache's counters; all zero if there is no cache."""

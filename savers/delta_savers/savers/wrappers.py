@@ -70,9 +70,9 @@ class _Wrapper(DeltaSaver):
             # Its method may be overridden, perhaps by one that takes only the official arguments.
             defaults = inspect.signature(operation).parameters
             given = {option: value for option, value in options.items() if value != defaults[option].default}
-            return call_method(keeper.inner, name, *args, **given)
+            return self._monitor.call(name, call_method(keeper.inner, name, *args, **given))
         if isinstance(keeper, Foreign) and name in foreign_operations.BY_NAME:
-            return foreign_operations.BY_NAME[name](keeper, *args, **options)
+            return self._monitor.call(name, foreign_operations.BY_NAME[name](keeper, *args, **options))
         return super()._operate(operation, *args, **options)
 
 
