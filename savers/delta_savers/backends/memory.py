@@ -272,10 +272,9 @@ class MemoryTx(Tx):
     def delete_thread(self, thread_id: str) -> None:
         self.threads.pop(thread_id, None)
 
-    def copy_thread(self, source: str, target: str) -> None:
-        if source in self.threads:
-            self.threads[target] = copy = self.threads[source].copy()
-            copy.transcripts = copy.transcripts and copy.transcripts.copy()
+    def copy_transcripts(self, source: str, target: str) -> None:
+        if (thread := self.threads.get(source)) and thread.transcripts:
+            self.thread(target).transcripts = thread.transcripts.copy()
 
     def thread_ids(self, after: str | None, limit: int) -> list[str]:
         later = sorted(thread_id for thread_id in self.threads if after is None or thread_id > after)

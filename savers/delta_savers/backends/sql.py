@@ -106,14 +106,6 @@ class SqlTx(Tx):
         for table in self.tables():
             self.sql(f"DELETE FROM {table} WHERE thread_id = $1", thread_id)
 
-    def copy_thread(self, source: str, target: str) -> None:
-        for table, columns in self.tables().items():
-            self.sql(
-                f"INSERT INTO {table} (thread_id, {columns}) SELECT $1, {columns} FROM {table} WHERE thread_id = $2",
-                target,
-                source,
-            )
-
     def thread_ids(self, after: str | None, limit: int) -> list[str]:
         # One index probe for each thread, where DISTINCT would read an entry for each checkpoint.
         found = self.sql(

@@ -119,8 +119,8 @@ class Tx(ABC):
     @abstractmethod
     def delete_thread(self, thread_id: str) -> None: ...
 
-    @abstractmethod
-    def copy_thread(self, source: str, target: str) -> None: ...
+    def copy_transcripts(self, source: str, target: str) -> None:  # noqa: B027
+        """Only the memory store has any."""
 
     @abstractmethod
     def thread_ids(self, after: str | None, limit: int) -> list[str]:

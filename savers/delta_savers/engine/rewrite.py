@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -130,6 +131,18 @@ def repack(reader: Reader, compact: bool) -> None:
     old_pieces = reader.tx.piece_refs(reader.thread_id)
     Rewriter(reader, compact).store(items(reader))
     reader.tx.delete_pieces(reader.thread_id, old_pieces)
+
+
+def copy(source: Reader, target: Reader) -> None:
+    """Both are in one transaction. The copy is compact if the saver is, or if the source has pieces."""
+
+    def renamed(item: Item) -> Item:
+        key = item.key._replace(thread_id=target.thread_id)
+        return replace(item, key=key) if isinstance(item, Record) else item._replace(key=key)
+
+    compact = target.compact or bool(source.tx.piece_refs(source.thread_id))
+    Rewriter(target, compact).store(map(renamed, items(source)))
+    target.tx.copy_transcripts(source.thread_id, target.thread_id)
 
 
 def _stored_values(reader: Reader) -> Iterator[Value]:

@@ -133,7 +133,7 @@ def copy_thread(database: Database, source_thread_id: str, target_thread_id: str
         if reader.tx.keys(Query(target), None, 1):
             raise ThreadConflictError(target, "it already exists. Delete it first, or copy to another id.")
         reader.tx.delete_thread(target)
-        reader.tx.copy_thread(source, target)
+        rewrite.copy(reader.of(source), reader)
 
     database.change(target, copy, source)
 
