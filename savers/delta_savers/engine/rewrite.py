@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 # Few rows at a time, since each may hold the thread's whole state.
 ROWS_AT_ONCE = 4
-_FIRST_PAGE, _LARGEST_PAGE = 12, 64
+_FIRST_PAGE, _LARGEST_PAGE = 16, 64
 _BYTES_AT_ONCE = 2**20
 _PIECES_AT_ONCE = 256
 
@@ -127,9 +127,10 @@ class Rewriter:
         self._rows, self._writes, self._pieces, self._waiting_bytes = [], [], [], 0
 
 
-def repack(reader: Reader, compact: bool) -> None:
+def repack(reader: Reader, compact: bool, stream: Iterator[Item] | None = None) -> None:
+    """`stream` is the thread's `items`, from a caller who wants to see them pass."""
     old_pieces = reader.tx.piece_refs(reader.thread_id)
-    Rewriter(reader, compact).store(items(reader))
+    Rewriter(reader, compact).store(stream or items(reader))
     reader.tx.delete_pieces(reader.thread_id, old_pieces)
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
 from delta_savers.backends.store import Tx
-from delta_savers.engine import rewrite
+from delta_savers.engine import hidden, rewrite
 from delta_savers.engine.database import Database
 from delta_savers.engine.reader import Reader
 from delta_savers.graph import attach
@@ -172,10 +172,11 @@ def convert(
 
 def repack(database: Database, thread_id: str, compact: bool = True, *, dry_run: bool = False) -> int:
     def work(reader: Reader) -> int:
+        keys = rewrite.oldest_first(reader)
+        count = len(keys) - len(hidden.among(reader.tx, keys))
         if not dry_run:
-            verifying.mend_stray_writes(reader)
-            rewrite.repack(reader, compact)
-        return len(pruning.visible_keys(reader))
+            verifying.repack_and_mend(reader, keys, compact)
+        return count
 
     if check_flag("compact", compact) and not dry_run:
         database.require_writable()

@@ -1,6 +1,6 @@
 """Finding damage, and data that nothing uses."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple
 
@@ -93,15 +93,26 @@ def damage(reader: Reader) -> Iterator[Problem]:
             yield Problem(reader.thread_id, "broken_chain", error.reason, *row.key[1:])
 
 
-def mend_stray_writes(reader: Reader) -> None:
-    """Give a twin to each checkpoint that only the version rule reads right."""
+def repack_and_mend(reader: Reader, keys: Sequence[Key], compact: bool) -> None:
+    """Repack the thread, and give a twin to each checkpoint that only the version rule reads right."""
     recent: LRUCache[Key, Record] = LRUCache(64)
-    for record in map(reader.open, reader.pages(rewrite.oldest_first(reader), rewrite.ROWS_AT_ONCE)):
-        recent[record.key] = _outline(record)
-        key = record.key.at(record.parent_id or "")
-        outline = (recent.get(key) or reader.get(key)) if key.id and record.replayed() else None
-        if outline and overlaps.has_stray_writes(record, outline) and (parent := reader.get(key)):
+    strays: list[Key] = []
+
+    def noted(item: rewrite.Item) -> rewrite.Item:
+        if isinstance(item, Record):
+            recent[item.key] = _outline(item)
+            key = item.key.at(item.parent_id or "")
+            parent = (recent.get(key) or reader.get(key)) if key.id and item.replayed() else None
+            if parent and overlaps.has_stray_writes(item, parent):
+                strays.append(item.key)
+        return item
+
+    rewrite.repack(reader, compact, map(noted, rewrite.items(reader, keys)))
+    for record in map(reader.open, reader.pages(strays, 1)):
+        if parent := reader.get(record.key.at(record.parent_id or "")):
             overlaps.move_to_twin(reader, record, parent)
+    if strays:  # a twin is written in the saver's format
+        rewrite.repack(reader, compact)
 
 
 def orphans(reader: Reader) -> list[Problem]:
