@@ -13,7 +13,7 @@ from langchain_core.messages import AIMessage
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, Send, interrupt
 from psycopg.conninfo import conninfo_to_dict
 
 from delta_savers import (
@@ -145,6 +145,13 @@ def test_values_that_only_a_sqlite_row_can_hold(new_database, kind, versions):
     assert all(c["versions_seen"]["node"]["a"] == c["channel_versions"]["a"] for c in arrived)
 
 
+def test_the_pending_sends_of_an_old_checkpoint(new_database):
+    sqlite, target, sends = new_database("sqlite"), new_database("postgres").open(), [Send("node", {"n": 1})]
+    sqlite.official().put(thread(checkpoint_ns=""), {**empty_checkpoint(), "v": 3, "pending_sends": sends}, {}, {})
+    sqlite.open().migrate_threads(target)
+    assert target.get_tuple(thread()).checkpoint["channel_values"] == {"__pregel_tasks": sends}
+
+
 def test_delta_branches_that_share_versions(new_database):
     source = new_database("sqlite").open(snapshot_frequency=2)
     source.get_next_version = lambda current, _: f"{int((current or '0').partition('.')[0]) + 1:032}.0"
@@ -165,7 +172,7 @@ def test_a_second_run_brings_what_changed_and_destroys_nothing(new_database):
 
     here, there = source.attach(line(echo)), target.attach(line(echo))
     asks_here, asks_there = source.attach(line(twice)), target.attach(line(twice))
-    for name in ("same", "grew", "pruned", "pruned past", "deleted", "went on there", "went on in both"):
+    for name in ("same", "grew", "converted", "pruned", "pruned past", "deleted", "went on there", "went on in both"):
         talk(here, 2, name)
     for name in ("answered", "answered there"):
         asks_here.invoke(say("hi"), thread(name))
@@ -179,6 +186,7 @@ def test_a_second_run_brings_what_changed_and_destroys_nothing(new_database):
     asks_there.invoke(Command(resume="b"), thread("answered there"))
     source.prune(["pruned"], keep_last=4)
     source.prune(["pruned past"], keep_last=3)
+    source.convert("converted", here)
     source.delete_thread("deleted")
     conflicts = ["went on there", "went on in both", "stranger", "answered there", "pruned past"]
 
@@ -190,7 +198,9 @@ def test_a_second_run_brings_what_changed_and_destroys_nothing(new_database):
     assert everything(target) == before
     kept = of(target, [*conflicts, "deleted"])
     assert source.migrate_threads(target, keep_going=True) == planned
-    moved = {"same": "unchanged", "new": "copied"} | dict.fromkeys(["grew", "pruned", "answered"], "replaced")
+    moved = {"same": "unchanged", "new": "copied"} | dict.fromkeys(
+        ["grew", "converted", "pruned", "answered"], "replaced"
+    )
     expected = moved | dict.fromkeys(conflicts, "conflict") | {"deleted": "only_in_target"}
     assert outcomes(planned) == expected
     assert of(target, moved) == of(source, moved) and of(target, [*conflicts, "deleted"]) == kept

@@ -10,6 +10,7 @@ from typing import Any
 
 import ormsgpack
 import xxhash
+from langgraph.checkpoint.serde.types import TASKS
 
 from delta_savers.codec import layout, wire
 from delta_savers.codec.layout import Record
@@ -55,8 +56,9 @@ def _to_msgpack(record: Record, codec: Codec) -> None:
 
 def _place_values(record: Record, codec: Codec) -> None:
     """Put each value where the saver would have put it."""
-    # Before version 4, SQLite kept the pending sends here. Postgres reads them from the parent's writes.
-    record.head.pop("pending_sends", None)
+    # Before version 4 they were no channel. JSON cannot hold them, and LangGraph makes this same change on a read.
+    if sends := record.head.pop("pending_sends", None):
+        record.inline[TASKS] = sends
     for channel, value in list(record.inline.items()):
         if not layout.stays_inline(value, codec):
             record.values[channel] = codec.dump(record.inline.pop(channel), f"channel {channel!r}")
