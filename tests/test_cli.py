@@ -13,7 +13,7 @@ from psycopg.conninfo import conninfo_to_dict
 from typer.testing import CliRunner
 
 from delta_savers.cli.commands import app as cli
-from tests.support.graphs import echo, history, line, long_text, read, say, talk, thread
+from tests.support.graphs import ask, echo, history, line, long_text, read, say, talk, thread
 
 graph = line(echo)
 serde = EncryptedSerializer.from_pycryptodome_aes(key=b"sixteen byte key")
@@ -68,7 +68,8 @@ def test_changing(url, disk):
     app = saver.attach(graph)
     said = read(app)
     run("copy", url, "t", "v")
-    assert run("convert", url, "t", *GRAPH, "--yes", "--json") == [{"thread_id": "t", "converted": 21, "error": None}]
+    (row,) = run("convert", url, "t", *GRAPH, "--yes", "--json")
+    assert (row["thread_id"], row["converted"], row["error"]) == ("t", 21, None)
     assert [row["deleted"] for row in run("prune", url, "--all", "--keep-last", "2", "-y", "--json")] == [19] * 3
     run("repack", url, "--all", "--no-compact" if disk.compact else "--compact", input="y\n")
     run("delete", url, "u", "--yes")
@@ -77,6 +78,57 @@ def test_changing(url, disk):
     assert run("expire", url, "--older-than", "1h", "--yes", "--json") == []
     assert len(run("expire", url, "--older-than", "0s", "--yes", "--json")) == 2
     assert disk.dump() == {}
+
+
+def test_where_finds_a_number_and_its_text_and_nothing_like_them(new_database):
+    sqlite = new_database("sqlite")
+    saver, url = sqlite.open(), sqlite.address
+    for name, user in {"number": 42, "text": "42", "padded": "042", "flag": True, "one": 1, "odd": "a=b"}.items():
+        saver.attach(line(ask)).invoke(say("ask" if name == "text" else "hi"), thread(name, user=user))
+
+    def found(command, *arguments):
+        return [row["thread_id"] for row in run(command, url, *arguments, "--json")]
+
+    expected = {"42": ["number", "text"], "042": ["padded"], "true": ["flag"], "a=b": ["odd"], "4.2e1": [], "NaN": []}
+    assert {text: found("threads", "--where", f"user={text}") for text in expected} == expected
+    assert found("threads", "--interrupted") == found("threads", "--sort", "size")[-1:] == ["text"]
+    heading, number, text = run("threads", url, "--where", "user=42", "--column", "user").stdout.splitlines()
+    assert (heading.split()[-1], text.split()[-2:], "*" in number) == ("user", ["*", "42"], False)
+    assert found("prune", "--where", "user=42", "-y") == ["number", "text"]
+    assert found("expire", "--older-than", "0s", "--where", "user=42", "--keep-interrupted", "-y") == ["number"]
+    assert found("delete", "--where", "user=42", "-y") == ["text"]
+    assert found("delete", "--where", "user=42", "-y") == []
+    assert "1 already gone" in run("delete", url, "flag", "text", "one", "-y").stderr
+    assert found("threads") == ["odd", "padded"]
+
+
+def test_prune_and_repack_report_bytes(url, disk):
+    def stored():
+        return {info.thread_id: info.bytes for info in disk.open().threads(sizes=True)}
+
+    for command, *arguments in [["repack", "--no-compact" if disk.compact else "--compact"], ["prune"]]:
+        before, rows = stored(), run(command, url, "--all", "-y", "--json", *arguments)
+        assert before == {row["thread_id"]: row["bytes_before"] for row in rows}
+        assert before != stored() == {row["thread_id"]: row["bytes_after"] for row in rows}
+    assert {row["thread_id"]: row["bytes"] for row in run("size", url, "--json")} == stored()
+
+
+def test_what_the_reading_commands_print_fits_80_columns(new_database):
+    sqlite, name = new_database("sqlite"), "3f2b8c1e-5a4d-4e6f-9b7a-1c2d3e4f5a6b"
+    app = sqlite.open().attach(line(line(ask)))
+    talk(app, 1, name)
+    app.invoke(say("ask"), list(app.get_state_history(thread(name)))[1].config)
+    last, *_, first = history(app, name)
+    for expected, command, *arguments in [
+        ("1 waiting at an interrupt", "threads"),
+        ("forks from", "history", name),
+        ("waits at an interrupt", "history", name),
+        ("  well?", "show", name),
+        ("+   ask", "diff", name, first, last),
+        ("messages", "size"),
+    ]:
+        printed = run(command, sqlite.address, *arguments).output
+        assert expected in printed and max(map(len, printed.splitlines())) <= 80, printed
 
 
 def test_a_dry_run_or_no_answer_changes_nothing(url, disk):
@@ -94,8 +146,8 @@ def test_vacuum_shrinks_a_sqlite_file(new_database):
         talk(saver.attach(graph), 15, words=long_text)
         saver.prune(["t"])
     before = os.path.getsize(sqlite.address)
-    run("vacuum", sqlite.address, "--yes")
-    assert os.path.getsize(sqlite.address) < before / 5
+    printed = run("vacuum", sqlite.address, "--yes").stderr
+    assert (after := os.path.getsize(sqlite.address)) < before / 5 and f"{before:,} to {after:,}" in printed
 
 
 def test_errors_are_one_line_with_a_meaningful_code(url, disk):
@@ -107,7 +159,17 @@ def test_errors_are_one_line_with_a_meaningful_code(url, disk):
         (2, "expire", "--older-than", "30"),
         (2, "convert", "t", "--graph", "no.such:graph"),
         (4, "show", "nobody"),
-        (4, "delete", "t", "nobody", "--yes"),
+        (4, "prune", "t", "nobody", "--yes"),
+        (4, "show", "t", "--channel", "nothing"),
+        (4, "show", "t", "--namespace", "nowhere"),
+        (4, "history", "t", "--namespace", "nowhere"),
+        (4, "diff", "t", "a", "b"),
+        (2, "diff", "t", "a"),
+        (2, "threads", "--sort", "name"),
+        (2, "delete", "--yes"),
+        (2, "delete", "t", "--where", "user=1", "--yes"),
+        (2, "delete", "--where", "user", "--yes"),
+        (2, "delete", "--where", "user=1", "--where", "user=2", "--yes"),
     ]:
         (printed,) = run(command, url, *arguments, code=code).output.splitlines()
         assert printed.startswith("Error: ")
@@ -129,8 +191,16 @@ def test_no_command_creates_a_database(tmp_path, new_database):
 
 def test_stored_text_is_never_markup_or_an_escape(new_database):
     sqlite, hostile = new_database("sqlite"), "[red]x[/blue] \x1b]0;title\x07\x9b2J\r\u202e"
-    sqlite.open().attach(graph).invoke(say(hostile), thread(hostile))
-    for command, *arguments in [["threads"], ["show", hostile], ["delete", hostile, "--dry-run"]]:
+    app = sqlite.open().attach(graph)
+    app.invoke({**say(hostile), "topic": {hostile: hostile}}, thread(hostile, user=hostile))
+    last, *_, first = history(app, hostile)
+    for command, *arguments in [
+        ["threads", "--column", "user"],
+        ["show", hostile, "--all"],
+        ["diff", hostile, first, last],
+        ["size"],
+        ["delete", hostile, "--dry-run"],
+    ]:
         printed = run(command, sqlite.address, *arguments).output
         assert r"[red]x[/blue] \x1b]0;title\x07\x9b2J\r\u202e" in printed
         assert printed.replace("\n", "").isprintable()

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 from langgraph.func import entrypoint
@@ -136,3 +137,30 @@ def test_sorting(db, via):
         talk(app, turns, name, words=long_text)
     assert ids(via(saver).threads(sort="size")) == ["b", "a", "c"]
     assert ids(via(saver).threads(sort="activity", limit=2)) == ["a", "c"]
+
+
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="counts the bytes that Linux reads for the process")
+def test_sqlite_lists_and_expires_from_the_index_and_the_newest_rows(new_database):
+    sqlite = new_database("sqlite")
+    with sqlite.open("full") as saver:
+        app = saver.attach(line(echo))
+        for turn in range(60):
+            app.update_state(thread(user="u"), {"topic": long_text(turn) * 4}, as_node="n0")
+        for number in range(9):
+            saver.copy_thread("t", str(number))
+    file_size = Path(sqlite.address).stat().st_size
+
+    def share_read(call):
+        with sqlite.open() as cold:
+            before = bytes_read()
+            assert len(list(call(cold))) == 10
+            return (bytes_read() - before) / file_size
+
+    assert share_read(lambda saver: saver.threads(sizes=True)) > 0.4
+    assert share_read(lambda saver: saver.threads()) < 0.04
+    assert share_read(lambda saver: saver.threads(where={"user": "u"}, interrupted=False, sort="activity")) < 0.04
+    assert share_read(lambda saver: saver.expire(timedelta(0), keep_interrupted=True, dry_run=True)) < 0.04

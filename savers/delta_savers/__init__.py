@@ -4,8 +4,12 @@ from delta_cache import Cache, MemoryCache, RedisCache
 from delta_savers.config import DatabaseConfig, from_config
 from delta_savers.graph.attach import with_delta
 from delta_savers.graph.messages import delta_messages
+from delta_savers.lifecycle.bulk import ThreadResult
 from delta_savers.lifecycle.moving import Moved
+from delta_savers.lifecycle.sizes import ThreadSize
+from delta_savers.lifecycle.states import Difference, NotFoundError, ThreadState
 from delta_savers.lifecycle.threads import ThreadInfo
+from delta_savers.lifecycle.timeline import CheckpointInfo
 from delta_savers.lifecycle.verify import Problem
 from delta_savers.model.errors import (
     BrokenHistoryError,
@@ -33,17 +37,20 @@ __all__ = [
     "BrokenHistoryError",
     "Cache",
     "CachedHistorySaver",
+    "CheckpointInfo",
     "CheckpointModeMismatchError",
     "CheckpointModeReconfigurationError",
     "DatabaseConfig",
     "DeltaSaver",
     "DeltaSaverError",
+    "Difference",
     "GatedSaver",
     "InMemorySaver",
     "InputError",
     "MemoryCache",
     "MemorySaver",
     "Moved",
+    "NotFoundError",
     "PostgresSaver",
     "Problem",
     "RedisCache",
@@ -53,6 +60,9 @@ __all__ = [
     "ThreadConflictError",
     "ThreadError",
     "ThreadInfo",
+    "ThreadResult",
+    "ThreadSize",
+    "ThreadState",
     "UnsupportedError",
     "delta_messages",
     "from_config",

@@ -301,6 +301,9 @@ class MemoryTx(Tx):
             size += sum(len(packed) for writes in held.writes.values() for packed in writes)
         return Total(size, any(is_delta(self._metadata(key), {}) for key in self._keys(thread_id)))
 
+    def disk_bytes(self) -> int:
+        return sum(self._total(thread_id).bytes for thread_id in self.threads)
+
     def pieces(self, thread_id: str, spans: Sequence[Span]) -> list[Piece]:
         chains = self._chains(thread_id)
         return [

@@ -147,6 +147,10 @@ class Tx(ABC):
         """It reads every row of the threads."""
 
     @abstractmethod
+    def disk_bytes(self) -> int:
+        """All that the tables take, with their indexes and free space."""
+
+    @abstractmethod
     def pieces(self, thread_id: str, spans: Sequence[Span]) -> list[Piece]: ...
 
     @abstractmethod

@@ -1,6 +1,6 @@
 """The `delta-savers` command."""
 
-from delta_savers.cli import moving as moving
+from delta_savers.cli import changing, listing, moving, reading  # noqa: F401  (each adds its commands)
 from delta_savers.cli.commands import app
 
 

@@ -20,7 +20,9 @@ from typer import Argument, Option
 from delta_cache import RedisCache
 from delta_savers import config as config_file
 from delta_savers.cli import output
+from delta_savers.lifecycle.states import NotFoundError
 from delta_savers.model.errors import SettingError, StorageError
+from delta_savers.model.marker import without
 from delta_savers.model.options import scheme_of
 from delta_savers.savers.base import DeltaSaver
 from delta_savers.savers.opening import open_saver
@@ -121,18 +123,33 @@ class Session:
             saver = SqliteSaver(self._database, **options)
         return self.stack.enter_context(saver)
 
-    def named(self, saver: DeltaSaver, count: int | None = None, every: bool = False) -> list[str]:
-        """The threads on the command line, which must exist; or with `every`, all that there are."""
-        if every and not self.threads:
-            return [info.thread_id for info in saver.threads()]
-        if every or not self.threads or count not in (None, len(self.threads)):
-            raise SettingError(f"Name {count} thread(s)" if count else "Name one or more threads, or use --all")
+    def named(
+        self, saver: DeltaSaver, count: int | None = None, every: bool = False, where: Sequence[str] | None = None
+    ) -> list[str]:
+        """The threads on the command line, which must exist; or all that there are; or those that `where` picks."""
+        ids = self.chosen(saver, count, every, where)
         for thread_id in self.threads[: 1 if count else None]:
-            if saver.thread_mode(thread_id) is not None:
-                continue
-            if is_address(thread_id):
+            if saver.thread_mode(thread_id) is None:
+                raise fail(Exit.NO_SUCH_THREAD, f"There is no thread {thread_id}")
+        return ids
+
+    def chosen(
+        self, saver: DeltaSaver, count: int | None = None, every: bool = False, where: Sequence[str] | None = None
+    ) -> list[str]:
+        """As `named`, but a thread need not exist."""
+        if (every or where) and self.threads:
+            raise SettingError(f"Name threads or use {'--where' if where else '--all'}, not both")
+        if every or where:
+            return [info.thread_id for info in saver.threads(where=parse_where(where))]
+        if not self.threads or count not in (None, len(self.threads)):
+            raise SettingError(
+                f"Name {count} thread(s)"
+                if count
+                else "Name one or more threads, or pick them with an option such as --where"
+            )
+        for thread_id in self.threads[: 1 if count else None]:
+            if is_address(thread_id) and saver.thread_mode(thread_id) is None:
                 raise SettingError("A database's address is in the place of a thread id. A command takes one database.")
-            raise fail(Exit.NO_SUCH_THREAD, f"There is no thread {thread_id}")
         return self.threads
 
     def no_threads(self) -> None:
@@ -143,7 +160,7 @@ class Session:
         if self.json:
             output.as_json(rows)
         else:
-            output.table(rows)
+            output.table([without(row, "error") for row in rows])
             output.note(summary)
 
 
@@ -172,8 +189,10 @@ class Change(Session):
         self.report(rows, f"Dry run, nothing changed: {summary}" if self.dry_run else summary)
         if saver.stats()["errors"]:
             raise fail(Exit.UNREACHABLE, "The database was changed, but Redis could not be purged")
-        if any(row.get("error") for row in rows):
-            raise fail(Exit.FAILED, "Some threads were left as they were")
+        if refusals := [row["error"] for row in rows if row.get("error")]:
+            for refusal in refusals:
+                output.note(refusal)
+            raise fail(Exit.FAILED, f"{output.counted(len(refusals), 'thread')} left unchanged")
 
 
 def with_session(command: Callable[..., None]) -> Callable[..., None]:
@@ -189,6 +208,8 @@ def with_session(command: Callable[..., None]) -> Callable[..., None]:
                 command(session, **values)
         except (typer.Exit, BrokenPipeError):
             raise
+        except NotFoundError as error:
+            raise fail(Exit.NO_SUCH_THREAD, error) from None
         except StorageError as error:
             raise fail(Exit.UNREACHABLE, error) from None
         except Exception as error:

@@ -93,6 +93,13 @@ class Reader:
                 self.codec.memos.weigh(memo, "pieces", memo.pieces.size)
         return [next(expanded) if isinstance(value, Packed) else value for value in values]
 
+    def value(self, record: Record, channel: str) -> Any:
+        """The object that the record holds for a channel."""
+        if channel not in record.values:
+            return record.inline[channel]
+        with reading(record.key):
+            return self.codec.load(self.expand(record.key, [record.values[channel]])[0])
+
     def opened(self, key: Key, stored: Iterable[Blob]) -> list[Value]:
         with reading(key):
             return [layout.open_value(blob, self.codec) for blob in stored]

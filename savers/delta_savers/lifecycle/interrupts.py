@@ -1,12 +1,11 @@
 """Telling, with no graph, whether a checkpoint waits at an interrupt."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME, TASKS
 from langgraph.constants import START
 
-from delta_savers.codec.layout import Record, reading
+from delta_savers.codec.layout import Record
 from delta_savers.engine.reader import Reader
 from delta_savers.model.rows import Write
 
@@ -28,17 +27,11 @@ def waits(reader: Reader, newest: Record) -> bool:
 
 
 def _has_next(reader: Reader, record: Record) -> bool:
-    def value(channel: str) -> Any:
-        if channel in record.inline:
-            return record.inline[channel]
-        with reading(record.key):
-            return reader.codec.load(reader.expand(record.key, [record.values[channel]])[0])
-
     def triggers(channel: str) -> bool:
         if channel == TASKS:
-            return bool(value(channel))
+            return bool(reader.value(record, channel))
         if channel.startswith("join:"):  # join:a+b:target holds the nodes that are done; if deferred, with a flag
-            done = seen if isinstance(seen := value(channel), set) else seen[0]
+            done = seen if isinstance(seen := reader.value(record, channel), set) else seen[0]
             return len("+".join(done)) == len(channel.split(":")[1])
         return channel == START or channel.startswith("branch:")
 

@@ -1,7 +1,8 @@
 """The operator's calls, as blocking functions. Each is atomic for a thread, and clears that thread from the caches."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -40,15 +41,19 @@ def checked_ids(name: str, given: Iterable[Any]) -> list[str]:
     return [checked_text(name, value) for value in given]
 
 
-def _each(database: Database, thread_ids: Iterable[str], work: Callable[[Reader], T], dry_run: bool) -> list[T]:
-    """Run `work` on each thread, in a transaction of its own."""
-    if dry_run:
-        return [database.inspect(thread_id, work) for thread_id in thread_ids]
+@contextmanager
+def changing(database: Database, dry_run: bool) -> Iterator[Callable[[str, Callable[[Reader], Any]], Any]]:
+    """A function that runs work on a thread, in a transaction of its own. The log is erased once, at the end."""
     try:
-        return [database.change(thread_id, work) for thread_id in thread_ids]
+        yield database.inspect if dry_run else database.change
     finally:
-        if database.store.ready and not database.store.read_only:
+        if not dry_run and database.store.ready and not database.store.read_only:
             database.store.erase_log()
+
+
+def _each(database: Database, thread_ids: Iterable[str], work: Callable[[Reader], T], dry_run: bool) -> list[T]:
+    with changing(database, dry_run) as run:
+        return [run(thread_id, work) for thread_id in thread_ids]
 
 
 def thread_page(
@@ -151,6 +156,24 @@ def delete_for_runs(database: Database, run_ids: Sequence[str]) -> None:
     _each(database, sorted({key.thread_id for key in database.query(keys)}), delete, dry_run=False)
 
 
+def for_graphs(database: Database, graphs: Iterable[attach.Graph]) -> Database:
+    """The database with a serializer that may build the classes of these graphs' states."""
+    allowed: set[tuple[str, ...]] = set()
+    for given in graphs:
+        attach.declared_deltas(given)
+        allowed.update(*map(graph_allowlist, attach.graphs(given)))
+    if not allowed:
+        return database
+    return database.with_serde(BaseCheckpointSaver(serde=database.codec.serde).with_allowlist(allowed).serde)
+
+
+def converter(
+    database: Database, graph: attach.Graph, subgraphs: Mapping[str, attach.Graph], head_only: bool, dry_run: bool
+) -> tuple[Database, Callable[[Reader], int]]:
+    work = partial(converting.convert, graph=graph, subgraphs=subgraphs, head_only=head_only, dry_run=dry_run)
+    return for_graphs(database, [graph, *subgraphs.values()]), work
+
+
 def convert(
     database: Database,
     thread_id: str,
@@ -160,17 +183,11 @@ def convert(
     head_only: bool = False,
     dry_run: bool = False,
 ) -> int:
-    allowed: set[tuple[str, ...]] = set()
-    for given in (graph, *(subgraphs or {}).values()):
-        attach.declared_deltas(given)
-        allowed.update(*map(graph_allowlist, attach.graphs(given)))
-    if allowed:
-        database = database.with_serde(BaseCheckpointSaver(serde=database.codec.serde).with_allowlist(allowed).serde)
-    work = partial(converting.convert, graph=graph, subgraphs=subgraphs or {}, head_only=head_only, dry_run=dry_run)
+    database, work = converter(database, graph, subgraphs or {}, head_only, dry_run)
     return _each(database, [checked_text("thread_id", thread_id)], work, dry_run)[0]
 
 
-def repack(database: Database, thread_id: str, compact: bool = True, *, dry_run: bool = False) -> int:
+def repacker(database: Database, compact: bool, dry_run: bool) -> Callable[[Reader], int]:
     def work(reader: Reader) -> int:
         keys = rewrite.oldest_first(reader)
         count = len(keys) - len(hidden.among(reader.tx, keys))
@@ -181,6 +198,11 @@ def repack(database: Database, thread_id: str, compact: bool = True, *, dry_run:
     if check_flag("compact", compact) and not dry_run:
         database.require_writable()
         database.store.enable_pieces()
+    return work
+
+
+def repack(database: Database, thread_id: str, compact: bool = True, *, dry_run: bool = False) -> int:
+    work = repacker(database, compact, dry_run)
     return _each(database, [checked_text("thread_id", thread_id)], work, dry_run)[0]
 
 

@@ -19,7 +19,7 @@ from delta_savers.model.rows import Write
 from delta_savers.model.upstream import is_exit_task
 
 
-def _replayed_channels(reader: Reader, record: Record) -> list[str]:
+def replayed_channels(reader: Reader, record: Record) -> list[str]:
     """The channels whose value at this checkpoint comes from its ancestors."""
     # langgraph 1.2's updates do not name their delta channels, but the run before them does.
     naming, seen = record, {record.key.id}
@@ -138,7 +138,7 @@ def _stub(reader: Reader, record: Record) -> Record | None:
 
     Keeping the ancestors themselves would keep checkpoints that cannot be read, for lack of their own.
     """
-    traces = reader.traces(record.key, channels) if (channels := _replayed_channels(reader, record)) else {}
+    traces = reader.traces(record.key, channels) if (channels := replayed_channels(reader, record)) else {}
     needed = {channel: history.fold(trace.steps) for channel, trace in traces.items()}
     needed = {ch: s for ch, s in needed.items() if s.seed or s.writes or ch in counted(record.metadata)}
     if not needed:

@@ -63,6 +63,13 @@ def made_at(checkpoint_id: str) -> datetime | None:
     return None
 
 
+def stamped_at(record: layout.Record) -> datetime | None:
+    with suppress(KeyError, TypeError, ValueError):
+        stamped = datetime.fromisoformat(record.head["ts"])
+        return stamped if stamped.tzinfo else stamped.replace(tzinfo=UTC)
+    return None
+
+
 def describe(reader: Reader, thread_ids: Sequence[str], selection: Selection, sizes: bool = False) -> list[ThreadInfo]:
     """Those of the threads that are selected. The ids are consecutive in the store's order."""
     summaries = {summary.root: summary for summary in reader.tx.summaries(thread_ids)}
@@ -104,8 +111,7 @@ def _info(reader: Reader, summary: Summary, root: Row, selection: Selection) -> 
         delta = delta or bool(record.snapshots()) or is_delta({}, record.inline)
         interrupted = interrupts.waits(reader.of(root.key.thread_id), record)
         if summary.newest == root.key or time is None:
-            stamped = datetime.fromisoformat(record.head["ts"])
-            time = stamped if stamped.tzinfo else stamped.replace(tzinfo=UTC)
+            time = stamped_at(record) or time
     except (BrokenHistoryError, LookupError, TypeError, ValueError):
         pass
     except StorageError:

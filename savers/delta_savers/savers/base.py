@@ -25,6 +25,7 @@ from delta_savers.model.plans import Plan, arun, run
 from delta_savers.model.upstream import Transcript, TranscriptRef, with_signature
 from delta_savers.savers import health, shortcut
 from delta_savers.savers.gate import Gate, use_delta_mode
+from delta_savers.savers.inspection import Inspection
 from delta_savers.savers.moving import Moving
 from delta_savers.savers.settings import Settings
 from delta_savers.telemetry import Monitor
@@ -34,7 +35,7 @@ T = TypeVar("T")
 logger = logging.getLogger("delta_savers")
 
 
-class DeltaSaver(Moving):
+class DeltaSaver(Inspection, Moving):
     """The base of every saver here. One object serves sync and async calls, from any thread and event loop.
 
     The savers for SQLite, Postgres and memory take these options:

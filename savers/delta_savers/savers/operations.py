@@ -11,7 +11,8 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from delta_savers.engine.database import Database
 from delta_savers.engine.engine import Engine, Keeper
 from delta_savers.graph.attach import Graph
-from delta_savers.lifecycle import operations
+from delta_savers.lifecycle import bulk, operations
+from delta_savers.lifecycle.bulk import ThreadResult
 from delta_savers.lifecycle.operations import THREAD_PAGE, Track
 from delta_savers.lifecycle.threads import Order, Selection, ThreadInfo, Where, checked_where, ranked
 from delta_savers.lifecycle.verify import Problem
@@ -251,6 +252,76 @@ class Operations(BaseCheckpointSaver[Any]):
     async def arepack(self, thread_id: str, compact: bool = True, *, dry_run: bool = False) -> int:
         """The async twin of `repack`."""
         return await arun(self._operate(operations.repack, thread_id, compact, dry_run=dry_run))
+
+    def prune_threads(
+        self, thread_ids: Sequence[str], keep_last: int = 1, *, dry_run: bool = False, track: Track = iter
+    ) -> list[ThreadResult]:
+        """`prune`, with each thread's checkpoints, bytes and refusal. `keep_last=0` deletes the threads."""
+        return run(self._operate(bulk.prune_threads, thread_ids, keep_last, dry_run=dry_run, track=track))
+
+    async def aprune_threads(
+        self, thread_ids: Sequence[str], keep_last: int = 1, *, dry_run: bool = False, track: Track = iter
+    ) -> list[ThreadResult]:
+        """The async twin of `prune_threads`."""
+        return await arun(self._operate(bulk.prune_threads, thread_ids, keep_last, dry_run=dry_run, track=track))
+
+    def repack_threads(
+        self, thread_ids: Sequence[str], compact: bool = True, *, dry_run: bool = False, track: Track = iter
+    ) -> list[ThreadResult]:
+        """`repack` for many threads, with each one's checkpoints, bytes and refusal."""
+        return run(self._operate(bulk.repack_threads, thread_ids, compact, dry_run=dry_run, track=track))
+
+    async def arepack_threads(
+        self, thread_ids: Sequence[str], compact: bool = True, *, dry_run: bool = False, track: Track = iter
+    ) -> list[ThreadResult]:
+        """The async twin of `repack_threads`."""
+        return await arun(self._operate(bulk.repack_threads, thread_ids, compact, dry_run=dry_run, track=track))
+
+    def convert_threads(
+        self,
+        thread_ids: Sequence[str],
+        graph: Graph,
+        *,
+        subgraphs: Mapping[str, Graph] | None = None,
+        head_only: bool = False,
+        dry_run: bool = False,
+        track: Track = iter,
+    ) -> list[ThreadResult]:
+        """`convert` for many threads, with each one's checkpoints, bytes and refusal."""
+        return run(
+            self._operate(
+                bulk.convert_threads,
+                thread_ids,
+                graph,
+                subgraphs=subgraphs,
+                head_only=head_only,
+                dry_run=dry_run,
+                track=track,
+            )
+        )
+
+    async def aconvert_threads(
+        self,
+        thread_ids: Sequence[str],
+        graph: Graph,
+        *,
+        subgraphs: Mapping[str, Graph] | None = None,
+        head_only: bool = False,
+        dry_run: bool = False,
+        track: Track = iter,
+    ) -> list[ThreadResult]:
+        """The async twin of `convert_threads`."""
+        return await arun(
+            self._operate(
+                bulk.convert_threads,
+                thread_ids,
+                graph,
+                subgraphs=subgraphs,
+                head_only=head_only,
+                dry_run=dry_run,
+                track=track,
+            )
+        )
 
     def verify(self, thread_ids: Sequence[str] | str | None = None, *, track: Track = iter) -> list[Problem]:
         """Broken chains, damaged rows, stray writes and orphans, in these threads or in all. Changes nothing."""

@@ -232,6 +232,15 @@ class PostgresTx(SqlTx):
         )
         return {thread_id: Total(size, bool(flagged)) for thread_id, size, flagged in found}
 
+    def disk_bytes(self) -> int:
+        # A partitioned table holds nothing itself, and any other has no partition tree.
+        found = self.sql(
+            """SELECT sum(pg_total_relation_size(coalesce(part.relid, value::regclass)))::bigint
+            FROM {texts}($1) LEFT JOIN LATERAL pg_partition_tree(value::regclass) part ON true""",
+            json_list(in_dialect(table, self._tables) for table in self.tables()),
+        )
+        return int(found[0][0])
+
     def pieces(self, thread_id: str, spans: Sequence[Span]) -> list[Piece]:
         try:
             return self.sql(

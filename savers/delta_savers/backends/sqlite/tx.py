@@ -200,6 +200,9 @@ class SqliteTx(SqlTx):
         )
         return {thread_id: Total(int(size), bool(flagged)) for thread_id, size, flagged in found}
 
+    def disk_bytes(self) -> int:
+        return int(self.sql("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")[0][0])
+
     def pieces(self, thread_id: str, spans: Sequence[Span]) -> list[Piece]:
         try:
             return self.sql(
