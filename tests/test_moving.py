@@ -18,6 +18,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from delta_savers import (
     BrokenHistoryError,
+    GatedSaver,
     InMemorySaver,
     InputError,
     SettingError,
@@ -104,6 +105,15 @@ async def test_async_twins_on_async_connections(new_database, tmp_path):
     await target.aexport_threads(tmp_path / "file")
     await third.aimport_threads(tmp_path / "file")
     assert read(third.attach(graph)) == ["hi", "re:hi"]
+
+
+def test_through_wrappers(new_database, exported, via):
+    official = new_database("sqlite").official()
+    source, target = GatedSaver(exported[0], mode="delta"), GatedSaver(official, mode="delta")
+    assert outcomes(via(source).migrate_threads(target, ["a"], overwrite=True)) == {"a": "copied"}
+    assert read(target.attach(line(echo)), "a") == ["0", "re:0"]
+    with pytest.raises(SettingError, match="open_saver"):
+        via(source).migrate_threads(official)
 
 
 def test_released_threads_move_to_the_other_store(shared, released, new_database):  # noqa: F811

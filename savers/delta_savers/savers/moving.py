@@ -1,8 +1,10 @@
 """The saver's methods that move whole threads. docs/moving.md has their rules."""
 
 from collections.abc import Sequence
-from typing import TypedDict, Unpack
+from functools import wraps
+from typing import Any, TypedDict, Unpack
 
+from delta_savers.engine.database import Database
 from delta_savers.lifecycle import moving
 from delta_savers.lifecycle.export_file import File
 from delta_savers.lifecycle.moving import Moved
@@ -75,14 +77,17 @@ class Moving(Operations):
     def _migrate(self, target: "Moving", thread_ids: Sequence[str] | None, options: Receiving) -> Plan[list[Moved]]:
         if not isinstance(target, Moving):
             raise SettingError(f"The target must be a saver from open_saver, not {type(target).__name__}")
-        source, receiver = self._database("migrate_threads"), target._database("migrate_threads")
+        workers = target._database("migrate_threads").store.workers
 
-        def migrate() -> list[Moved]:
-            return moving.migrate_threads(source, receiver, thread_ids, **options)
-
-        async def on_this_loop() -> None:
+        async def meet_loop() -> None:
             """The target's async connection, if it has one, has to know its loop before a worker can use it."""
-            receiver.store.workers.running_loop()
+            workers.running_loop()
 
-        yield lambda: None, on_this_loop, ()
-        return (yield from source.store.workers.call_long(migrate))
+        yield lambda: None, meet_loop, ()
+        return (yield from self._operate(_to_saver, target, thread_ids, **options))
+
+
+@wraps(moving.migrate_threads)
+def _to_saver(source: Database, target: Moving, *args: Any, **options: Any) -> list[Moved]:
+    """A wrapper passes an operation's arguments on to its inner saver's method, so the target stays a saver."""
+    return moving.migrate_threads(source, target._database("migrate_threads"), *args, **options)
