@@ -82,8 +82,9 @@ class Paused:
 
     def __call__(self, state):
         if state["messages"][-1].content.startswith("slow"):
+            release = self.release  # the test may now give the next run another
             self.entered.release()
-            assert self.release.wait(60)
+            assert release.wait(60)
         return echo(state)
 
     def wait(self):

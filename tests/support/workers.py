@@ -10,7 +10,7 @@ import signal
 from benchmarks.workloads import WORKLOADS, fingerprint
 from delta_savers import PostgresSaver, SqliteSaver, StorageError
 from tests.support.databases import Database
-from tests.support.graphs import echo, line, long_text, read, talk, thread
+from tests.support.graphs import contents, echo, line, long_text, read, say, talk, thread
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload([__name__])
@@ -70,6 +70,16 @@ def converse(database, pipe, name, turns):
     pipe.recv()
     app = database.open().attach(line(echo))
     pipe.send(talk(app, turns, name, words=long_text) == read(app, name))
+
+
+def answer_when_told(database, pipe, message, durability):
+    def node(state):
+        pipe.send(contents(state))
+        pipe.recv()
+        return echo(state)
+
+    app = database.open(snapshot_frequency=50).attach(line(node))
+    pipe.send(contents(app.invoke(say(message), thread(), durability=durability)))
 
 
 def fill_the_disk(database, pipe):

@@ -105,7 +105,7 @@ def _only_candidates(child: Record, stored: list[Write], channels: Collection[st
         raise conflict(
             key,
             f"several runs wrote at checkpoint {key.id}, and this call's config does not show which it belongs to. "
-            "A wrapper around the saver must pass on the config's `configurable` and `tags`.",
+            "A wrapper around the saver must pass on the whole config, or a copy of it.",
         )
     return stored
 

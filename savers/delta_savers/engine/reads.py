@@ -34,6 +34,9 @@ def get_tuple(database: Database, config: RunnableConfig) -> Plan[CheckpointTupl
         return None
     if run:
         run.read(record.key.id, record.writes)
+        run.just_read = (record.key, partial(to_tuple, database.codec, record)) if record.replayed() else None
+    else:
+        record.key = database.runs.start_update(config, record.key)
     return to_tuple(database.codec, record)
 
 

@@ -6,19 +6,20 @@ those that its run loaded with the parent, and those that it made itself.
 
 import threading
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from cachetools import FIFOCache, TTLCache
 from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import CheckpointTuple
 
 from delta_cache.process import PerProcess, keep_swept
 from delta_savers.model.keys import Key
 from delta_savers.model.rows import Write
 from delta_savers.model.upstream import run_identity
 
-# An update stores its checkpoint straight after its writes. This bounds those of one that failed in between.
+# An update reads, writes and stores its checkpoint in quick succession. This bounds what is kept of one that failed.
 _UPDATE_SECONDS = 60.0
 _MAX_UPDATES = 100_000
 _RECENT_READS = 200
@@ -57,22 +58,32 @@ class Run:
     """The newest that it has read or stored. A task's writes often arrive before their own checkpoint does."""
     admitted: bool = False
     """Whether its read passed the gate."""
+    just_read: tuple[Key, Callable[[], CheckpointTuple]] | None = None
+    """The delta checkpoint that it starts from, until it writes. A walk over parents begins by reading that again."""
 
     def read(self, checkpoint_id: str, writes: Sequence[Write]) -> None:
         self.steps.setdefault(checkpoint_id, Superstep(writes))
         self.loaded = max(self.loaded, checkpoint_id)
         self.saved = max(self.saved, checkpoint_id)
 
+    def read_again(self, key: Key) -> CheckpointTuple | None:
+        last, self.just_read = self.just_read, None
+        return last[1]() if last and last[0] == key else None
+
     def at(self, checkpoint_id: str) -> Superstep:
+        self.just_read = None
         return self.steps.get(checkpoint_id) or self.steps.setdefault(checkpoint_id, Superstep())
 
 
 class _Updates:
-    """`update_state` has no runtime. Its calls share one list of tags, which a copy of the config shares too."""
+    """`update_state` has no runtime. But it passes back the very string that its read gave as the checkpoint's id.
+
+    No copy of a config, however deep, copies a string. Each entry's key holds its string, so that `id` is not reused.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.steps: TTLCache[tuple[int, Key], tuple[object, Superstep]] = TTLCache(_MAX_UPDATES, _UPDATE_SECONDS)
+        self.steps: TTLCache[tuple[int, Key], Superstep] = TTLCache(_MAX_UPDATES, _UPDATE_SECONDS)
         self.reads: FIFOCache[int, None] = FIFOCache(_RECENT_READS)
         keep_swept(self)
 
@@ -102,20 +113,25 @@ class Runs:
             return None
         return runs.get((identity[1], key.thread_id, key.ns))
 
-    def update_at(self, config: RunnableConfig, key: Key) -> Superstep | None:
-        """Where to note the writes of an update. None if the config is not an update's."""
-        if not is_from_graph(config) or (tags := config.get("tags")) is None:
-            return None
-        updates = self._updates()
+    def start_update(self, config: RunnableConfig, key: Key) -> Key:
+        """Call this for a read that is not a run's. Returns the key to give to the caller."""
+        if not is_from_graph(config):
+            return key
+        key, updates = key.at(key.id.encode().decode()), self._updates()
         with updates.lock:
-            # Holding the list keeps its id from going to another.
-            return updates.steps.setdefault((id(tags), key), (tags, Superstep()))[1]
+            updates.steps[id(key.id), key] = Superstep()
+        return key
 
-    def end_update(self, config: RunnableConfig, parent: Key) -> Superstep | None:
+    def update_at(self, key: Key) -> Superstep | None:
+        """Where to note the writes of an update. None if the caller is not known to be one."""
         updates = self._updates()
         with updates.lock:
-            found = updates.steps.pop((id(config.get("tags")), parent), None)
-        return found[1] if found else None
+            return updates.steps.get((id(key.id), key))
+
+    def end_update(self, parent: Key) -> Superstep | None:
+        updates = self._updates()
+        with updates.lock:
+            return updates.steps.pop((id(parent.id), parent), None)
 
     def note_read(self, config: RunnableConfig, key: Key) -> None:
         """The caller was given the checkpoint at `key`, or with an empty id, told that there is none."""

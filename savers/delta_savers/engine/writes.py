@@ -53,7 +53,7 @@ def put_writes(
     if not encoded:
         return
     run = database.runs.find(config, key)
-    step = run.at(key.id) if run else database.runs.update_at(config, key)
+    step = run.at(key.id) if run else database.runs.update_at(key)
     if step and max(encoded) >= 0:
         step.written[task_id] = list(encoded.values())
         step.unconfirmed.add(task_id)
@@ -79,7 +79,7 @@ def put(
     if run:
         new.take_step_of(run)
     else:
-        new.step = database.runs.end_update(config, parent)
+        new.step = database.runs.end_update(parent)
         new.needs_parent = new.needs_parent or database.runs.has_read(config, parent)
     lease = (yield from cache.open(key)) if cache and not (parent.id or key.ns) and database.store.ready else None
     index = database.codec.memos.of(key.thread_id).pieces if database.store.compact else None

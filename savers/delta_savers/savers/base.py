@@ -96,17 +96,11 @@ class DeltaSaver(Inspection, Moving):
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         """The checkpoint that `config` names, or its thread's latest if it has no `checkpoint_id`, or None."""
-        return run(self._monitor.call("get_tuple", self._get_tuple(config)))
+        return run(self._monitor.call("get_tuple", shortcut.get_tuple(self._gate, self._keeper, config)))
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         """The async twin of `get_tuple`."""
-        return await arun(self._monitor.call("get_tuple", self._get_tuple(config)))
-
-    def _get_tuple(self, config: RunnableConfig) -> Plan[CheckpointTuple | None]:
-        if request := shortcut.requested(config):
-            return shortcut.as_parent(config, (yield from self._gate.get_history(self._keeper, *request)))
-        found = yield from self._gate.get_tuple(self._keeper, config)
-        return shortcut.offer(found) if found and config["configurable"].get("checkpoint_id") else found
+        return await arun(self._monitor.call("get_tuple", shortcut.get_tuple(self._gate, self._keeper, config)))
 
     def list(
         self,
