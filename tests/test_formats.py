@@ -7,8 +7,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+from langgraph.types import Command
 
-from tests.support.graphs import echo, history, line, read, talk
+from delta_savers import with_delta
+from tests.support.graphs import ask, contents, echo, history, line, read, say, talk, thread
+from tests.support.wrappers import plain_walk
 
 FIXTURES = Path(__file__).parent / "fixtures"
 CHANNELS = ("messages", "notes")
@@ -102,3 +105,71 @@ def test_released_threads_keep_their_states_when_they_are_rewritten(shared, rele
     kept = {t: dict(list(found.items())[: 3 if operation == "prune" else None]) for t, found in released.items()}
     assert states(shared.open("full" if operation == "convert" else "delta"), released) == kept
     assert saver.verify() == []
+
+
+def misread(database, saver, thread_id):
+    """For a plain walk, and for the official saver if it can read the format: the checkpoints that it gets wrong."""
+    app = saver.attach(line(echo), CHANNELS)
+    right = history(app, thread_id)
+    readers = [plain_walk(saver)] if database.compact else [plain_walk(saver), database.official()]
+    return [
+        [id_ for id_ in right if other.get_state(thread(thread_id, checkpoint_id=id_)).values != right[id_]]
+        for other in (app.copy({"checkpointer": reader}) for reader in readers)
+    ]
+
+
+def assert_is_reported_and_mended(database, thread_id, compact):
+    saver = database.open(cache=None)
+    before = states(saver, [thread_id])
+    wrong, wrong_to_official = misread(database, saver, thread_id)
+    assert wrong and wrong == wrong_to_official
+    reported = [(thread_id, "stray_writes", min(wrong))]
+    for dry_run in (True, False):
+        assert [(problem.thread_id, problem.kind, problem.checkpoint_id) for problem in saver.verify()] == reported
+        assert saver.repack(thread_id, compact, dry_run=dry_run) == len(before[thread_id])
+    database.compact = compact
+    assert saver.verify() == [] and not any(misread(database, saver, thread_id))
+    assert states(database.open(), [thread_id]) == before
+
+
+def test_a_released_thread_that_a_plain_walk_gets_wrong_is_reported_and_mended(shared, released, compact):
+    saver = shared.open(cache=None)
+    assert [thread_id for thread_id in released if any(misread(shared, saver, thread_id))] == ["overlap"]
+    assert_is_reported_and_mended(shared, "overlap", compact)
+
+
+def test_an_official_savers_thread_that_it_gets_wrong_is_reported_and_mended(shared, compact):
+    app = with_delta(line(ask), CHANNELS, 50).copy({"checkpointer": shared.official()})
+    app.invoke(say("ask"), thread())
+    asked = app.get_state(thread()).config
+    app.invoke(say("u2"), thread())
+    head = app.get_state(thread()).config
+    app.invoke(Command(resume="late"), asked)
+    assert read(app, head) == ["ask", "late", "u2", "re:u2"]
+    assert_is_reported_and_mended(shared, "t", compact)
+    assert read(shared.open().attach(app), head) == ["ask", "u2", "re:u2"]
+
+
+TWINNED = {
+    # An interrupt was resumed after the thread had moved on, so a saved child was moved to a twin.
+    "late": [["ask", "late"], ["ask", "u2", "re:u2"], ["ask", "u2"], ["ask"], ["ask"], []],
+    # Two exit runs began at one checkpoint, so each hangs on a twin.
+    "exit": [["0", "re:0", "outer", "re:outer"], ["0", "re:0", "inner", "re:inner"], ["0", "re:0"], ["0"], []],
+}
+
+
+def test_threads_with_twins_read_as_they_did_and_go_on(disk):
+    name = f"twins-{'compact' if disk.compact else 'official'}"
+    if disk.kind == "sqlite":
+        Path(disk.address).write_bytes(unzipped(f"{name}.db.gz"))
+    else:
+        restore_postgres(disk, f"{name}.postgres.json.gz")
+    saver = disk.open()
+    app = saver.attach(line(echo))
+    assert saver.verify() == [] and disk.sql("SELECT count(*) FROM checkpoints") == [(11 + 3,)]
+    assert {info.thread_id: info.checkpoints for info in saver.threads()} == {t: len(s) for t, s in TWINNED.items()}
+    for thread_id, expected in TWINNED.items():
+        # The fixtures pad some messages, so that the compact format stores them as pieces.
+        found = [[text.rstrip(".") for text in contents(values)] for values in history(app, thread_id).values()]
+        assert found == expected and not any(misread(disk, saver, thread_id))
+        assert read(app, thread_id) + talk(app, 1, thread_id) == read(disk.open().attach(app), thread_id)
