@@ -61,6 +61,7 @@ class Server:
 
     stop_signal = signal.SIGTERM
     user = None
+    environment = None
 
     def __init__(self):
         self.port = free_port()
@@ -70,7 +71,9 @@ class Server:
 
     def start(self):
         with open(self.folder / "log", "ab") as log:
-            self.process = subprocess.Popen(self.command(), stdout=log, stderr=log, cwd=self.folder, user=self.user)
+            self.process = subprocess.Popen(
+                self.command(), stdout=log, stderr=log, cwd=self.folder, user=self.user, env=self.environment
+            )
         wait_until(self.answers, f"{type(self).__name__} (its log is in {self.folder})")
 
     def stop(self):
