@@ -1,9 +1,8 @@
-"""Reading history through the adapter that LangGraph's server puts around a saver."""
+"""Reading history through a saver that forwards only what the adapter in LangGraph's server does."""
 
 import pytest
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
-from benchmarks.adapter import adapted
 from tests.support.graphs import Awaited, contents, echo, line, read, say, talk, thread
 from tests.support.wrappers import Forwarding
 from tests.test_cost import calls
@@ -12,14 +11,14 @@ __all__ = ["calls"]
 
 
 def behind_adapter(saver):
-    return Awaited(saver.attach(line(echo)).copy({"checkpointer": adapted(saver)}))
+    return Awaited(saver.attach(line(echo)).copy({"checkpointer": Forwarding(saver)}))
 
 
 @pytest.mark.parametrize("frequency", [10, 1000])
 def test_a_history_read_is_at_most_two_queries_at_any_cadence(shared, frequency, calls):
     said = talk(shared.open(snapshot_frequency=frequency).attach(line(echo)), 14)
     saver = shared.open(snapshot_frequency=frequency)
-    adapter, head = Awaited(adapted(saver)), saver.get_tuple(thread()).config
+    adapter, head = Awaited(Forwarding(saver)), saver.get_tuple(thread()).config
     expected = shared.official().get_delta_channel_history(config=head, channels=["messages"])
     assert len(expected["messages"]["writes"]) == len(said) % frequency
     for queries, hits in [(2, 0), (1, 1)]:
