@@ -296,3 +296,22 @@ def test_another_savers_own_method_is_used_only_where_it_is_safe(new_database):
     ]:
         with pytest.raises(UnsupportedError, match=f"InMemorySaver has no {name}"):
             getattr(memory, name)(*args)
+
+
+def test_a_refusal_among_many_threads_leaves_only_that_one_unchanged(db, via):
+    saver, graph = db.open(), line(echo, state=TypedDict("Chat", {"messages": Annotated[list, add_messages]}))
+    app = saver.attach(graph)
+    said = [talk(app, 2, name) for name in "ac"]
+    talk(other := saver.attach(line(lambda _: {"notes": ["note"]}), CHANNELS), 1, "b")
+    before = history(other, "b")
+    results = via(saver).convert_threads(["a", "b", "nobody", "c", "a"], graph)
+    assert [(r.thread_id, r.checkpoints, bool(r.error)) for r in results] == [
+        ("a", 6, False),
+        ("b", 0, True),
+        ("nobody", 0, False),
+        ("c", 6, False),
+    ]
+    assert [saver.thread_mode(name) for name in "abc"] == ["full", "delta", "full"] and history(other, "b") == before
+    assert [read(app, name) for name in "ac"] == said and saver.verify() == []
+    via(saver).prune_threads(["a", "b", "c"], 0)
+    assert db.dump() == {} and saver.stats()["entries"] == 0

@@ -31,6 +31,8 @@ class SqlTx(Tx):
     `{texts}($1)` is a table of the strings in a JSON list, in a column called `value`.
     """
 
+    _known_tables: dict[str, str] | None = None
+
     @abstractmethod
     def sql(self, statement: str, *parameters: Any) -> list[Any]: ...
 
@@ -38,8 +40,12 @@ class SqlTx(Tx):
     def sql_many(self, statement: str, parameters: Iterable[Sequence[Any]]) -> None: ...
 
     @abstractmethod
+    def find_tables(self) -> dict[str, str]: ...
+
     def tables(self) -> dict[str, str]:
-        """Each table that holds threads, with its columns other than `thread_id`."""
+        """Each table that holds threads, with its columns other than `thread_id`. The database is asked once."""
+        self._known_tables = self._known_tables or self.find_tables()
+        return self._known_tables
 
     def where(self, query: Query, after: Key | None) -> tuple[str, list[Any]]:
         terms = {

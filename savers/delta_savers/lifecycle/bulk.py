@@ -1,6 +1,6 @@
 """Changing many threads in one call, with a result for each. One thread's refusal does not stop the rest."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from delta_savers.lifecycle import prune as pruning
 from delta_savers.lifecycle.operations import THREAD_PAGE, Track, checked_ids
 from delta_savers.model.errors import SettingError, ThreadError
 from delta_savers.model.options import check_number
+
+_GROUP, _GROUP_BYTES = 32, 2**18
 
 
 class ThreadResult(NamedTuple):
@@ -59,17 +61,36 @@ def _results(
     ids = list(dict.fromkeys(checked_ids("thread_id", thread_ids)))
     before = _bytes(database, ids)
     done: dict[str, tuple[int, str | None]] = {}
+
+    def attempt(group: list[str]) -> None:
+        try:
+            done.update((thread_id, (count, None)) for thread_id, count in zip(group, run(group, work), strict=True))
+        except (ThreadError, SettingError) as error:
+            if len(group) == 1:
+                done[group[0]] = 0, str(error)
+            for thread_id in group if len(group) > 1 else ():
+                attempt([thread_id])
+
     with operations.changing(database, dry_run) as run:
-        for thread_id in track(ids):
-            try:
-                done[thread_id] = run(thread_id, work), None
-            except (ThreadError, SettingError) as error:
-                done[thread_id] = 0, str(error)
+        for group in _groups(track(ids), before):
+            attempt(group)
     after = {} if dry_run else _bytes(database, ids)
     return [
         ThreadResult(thread_id, count, before.get(thread_id, 0), None if dry_run else after.get(thread_id, 0), error)
         for thread_id, (count, error) in done.items()
     ]
+
+
+def _groups(ids: Iterable[str], sizes: dict[str, int]) -> Iterator[list[str]]:
+    """Small threads share a transaction. A large one has its own, so that no other thread's writers wait for it."""
+    group: list[str] = []
+    for thread_id in ids:
+        if group and (len(group) == _GROUP or sum(sizes.get(t, 0) for t in (*group, thread_id)) > _GROUP_BYTES):
+            yield group
+            group = []
+        group.append(thread_id)
+    if group:
+        yield group
 
 
 def _bytes(database: Database, ids: Sequence[str]) -> dict[str, int]:

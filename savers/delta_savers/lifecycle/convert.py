@@ -1,8 +1,9 @@
 """Turning a delta thread into a full one."""
 
-from collections.abc import Mapping, Sequence
-from itertools import groupby
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby, islice
+from typing import Any, TypeVar, cast
 
 from langgraph.channels.base import BaseChannel
 from langgraph.channels.binop import BinaryOperatorAggregate
@@ -13,7 +14,8 @@ from delta_savers.codec import wire
 from delta_savers.codec.layout import Record, is_snapshot
 from delta_savers.codec.wire import MSGPACK
 from delta_savers.engine import hidden, history, rewrite
-from delta_savers.engine.reader import Reader
+from delta_savers.engine.history import Trace
+from delta_savers.engine.reader import PAGE, Reader
 from delta_savers.engine.rewrite import Rewriter
 from delta_savers.graph import attach
 from delta_savers.graph.attach import Graph
@@ -25,9 +27,12 @@ from delta_savers.model.marker import COUNTERS, MARKER, counted, without
 from delta_savers.model.rows import Blob
 from delta_savers.model.upstream import DeltaSnapshot, recast_checkpoint_ns, replay
 
+T = TypeVar("T")
+
 Reducers = dict[str, BaseChannel[Any, Any, Any]]
 
 _NEWEST_CHECKED = 8
+_BYTES_AT_ONCE = 2**19
 
 
 def reducers(graph: Graph, subgraphs: Mapping[str, Graph], ns: str) -> Reducers:
@@ -49,7 +54,8 @@ def _is_stock(spec: object) -> bool:
     return module.partition(".")[0] in ("delta_savers", "deepagents", "langgraph")
 
 
-def _replayed(reader: Reader, record: Record, specs: Reducers) -> dict[str, Blob]:
+def _replayed(reader: Reader, record: Record, specs: Reducers, previous: Record | None = None) -> dict[str, Blob]:
+    """`previous` is a converted checkpoint in plain bytes, which saves a read if it is the parent."""
     key = record.key
     named = [ch for ch in counted(record.metadata) if ch in record.versions] + record.snapshots()
     if lacking := [channel for channel in named if channel not in specs]:
@@ -57,14 +63,23 @@ def _replayed(reader: Reader, record: Record, specs: Reducers) -> dict[str, Blob
         where = f" in subgraph {name!r}. If a tool calls it, pass subgraphs={{{name!r}: ...}}" if key.ns else ""
         raise SettingError(f"Thread {key.thread_id}: the graph has no reducer for channel {lacking[0]!r}{where}.")
     channels = [channel for channel in specs if channel in record.versions and not record.holds(channel)]
-    return {
-        ch: reader.codec.dump(
-            replay(specs[ch], history.load(reader.codec, key, ch, trace.steps)).get(),
-            f"channel {ch!r}",
-            (key.thread_id, key.ns, ch),
-        )
-        for ch, trace in (reader.traces(key, channels) if channels else {}).items()
-    }
+
+    def value(channel: str, trace: Trace) -> Blob:
+        found = replay(specs[channel], history.load(reader.codec, key, channel, trace.steps)).get()
+        return reader.codec.dump(found, f"channel {channel!r}", (key.thread_id, key.ns, channel))
+
+    def from_parent(parent: Record, channel: str) -> Blob:
+        seed = cast(Blob, parent.values.get(channel))
+        trace = history.trace(record, channel, lambda _: parent, lambda _: seed)
+        return value(channel, trace) if trace.steps[0].writes or not seed else seed
+
+    if (
+        previous
+        and previous.key.id == record.parent_id
+        and all(channel in previous.values or channel not in previous.versions for channel in channels)
+    ):
+        return {channel: from_parent(previous, channel) for channel in channels}
+    return {channel: value(channel, trace) for channel, trace in reader.traces(key, channels).items()}
 
 
 def _unwrap_snapshots(reader: Reader, record: Record) -> bool:
@@ -82,40 +97,56 @@ def _unwrap_snapshots(reader: Reader, record: Record) -> bool:
     return found
 
 
-def _check(reader: Reader, key: Key, expected: dict[str, Blob]) -> None:
-    record = reader.get(key)
-    assert record is not None
-    stored = reader.expand(key, [record.values[channel] for channel in expected])
-    for (channel, want), have in zip(expected.items(), stored, strict=True):
-        if have != want and reader.codec.load(have) != reader.codec.load(want):
-            raise SettingError(
-                f"Thread {key.thread_id}: the reducer of channel {channel!r} gives different results for the same "
-                f"writes at checkpoint {key.id}, so nothing was converted."
-            )
+def _check(reader: Reader, expected: dict[Key, dict[str, Blob]]) -> None:
+    stored = {row.key: reader.open(row) for row in reader.tx.rows(list(expected))} if expected else {}
+    for key, values in expected.items():
+        for channel, want in values.items():
+            record = stored[key]
+            same_bytes = channel in record.values and reader.expand(key, [record.values[channel]]) == [want]
+            if not same_bytes and reader.value(record, channel) != reader.codec.load(want):
+                raise SettingError(
+                    f"Thread {key.thread_id}: the reducer of channel {channel!r} gives different results for the same "
+                    f"writes at checkpoint {key.id}, so nothing was converted."
+                )
+
+
+def _converted(reader: Reader, keys: Sequence[Key], specs: Reducers) -> Iterator[tuple[Record, dict[str, Blob]]]:
+    """Each checkpoint that changes, with its replayed values. Oldest first, so each is one step from a whole value."""
+    previous = None
+    for record in islice(rewrite.items(reader, keys), len(keys)):
+        assert isinstance(record, Record)
+        replayed = _replayed(reader, record, specs, previous)
+        metadata = without(record.metadata, MARKER, COUNTERS)
+        if _unwrap_snapshots(reader, record) or replayed or metadata != record.metadata:
+            record.values |= replayed
+            yield replace(record, metadata=metadata, writes=[]), replayed
+        previous = record
 
 
 def _convert_namespace(reader: Reader, keys: Sequence[Key], specs: Reducers, rewriter: Rewriter | None) -> int:
-    """Oldest first, so that each checkpoint is one step from a whole value."""
+    if rewriter is None:
+        return sum(1 for _ in _converted(reader, keys, specs))
     # The newest value of each channel that has to be replayed, as the thread gives it before any change.
-    before: dict[str, tuple[Key, Blob]] = {}
-    for record in map(reader.open, reader.pages(keys[::-1][:_NEWEST_CHECKED], 1)) if rewriter else ():
-        if not counted(record.metadata).keys() <= before.keys():
-            before = {ch: (record.key, blob) for ch, blob in _replayed(reader, record, specs).items()} | before
-    converted = 0
-    for record in map(reader.open, reader.pages(keys, 1)):
-        replayed = _replayed(reader, record, specs)
-        reader.make_plain([record])
-        metadata = without(record.metadata, MARKER, COUNTERS)
-        if _unwrap_snapshots(reader, record) or replayed or metadata != record.metadata:
-            converted += 1
-            if rewriter:
-                record.values |= replayed
-                record.metadata = metadata
-                rewriter.row(record)
-                _check(reader, record.key, replayed)
-    for channel, (key, blob) in before.items():
-        _check(reader, key, {channel: blob})
-    return converted
+    before: dict[Key, dict[str, Blob]] = {}
+    for record in map(reader.open, reader.pages(keys[::-1][:_NEWEST_CHECKED], rewrite.ROWS_AT_ONCE)):
+        if not counted(record.metadata).keys() <= (known := set[str]().union(*before.values())):
+            before[record.key] = without(_replayed(reader, record, specs), *known)
+    count, changes = 0, _converted(reader, keys, specs)
+    while page := _next_page(changes):
+        rewriter.store(record for record, _ in page)
+        _check(reader, {record.key: replayed for record, replayed in page if replayed})
+        count += len(page)
+    _check(reader, before)
+    return count
+
+
+def _next_page(changes: Iterator[tuple[Record, T]]) -> list[tuple[Record, T]]:
+    page, size = [], 0
+    for change in islice(changes, PAGE):
+        page.append(change)
+        if (size := size + sum(len(blob.data) for blob in change[0].plain_values())) > _BYTES_AT_ONCE:
+            break
+    return page
 
 
 def convert(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
@@ -42,18 +43,37 @@ def checked_ids(name: str, given: Iterable[Any]) -> list[str]:
 
 
 @contextmanager
-def changing(database: Database, dry_run: bool) -> Iterator[Callable[[str, Callable[[Reader], Any]], Any]]:
-    """A function that runs work on a thread, in a transaction of its own. The log is erased once, at the end."""
+def changing(database: Database, dry_run: bool) -> Iterator[Callable[[list[str], Callable[[Reader], Any]], list[Any]]]:
+    """A function that runs work on each of some threads, in one transaction. The log is erased once, at the end."""
+
+    def run(thread_ids: list[str], work: Callable[[Reader], T]) -> list[T]:
+        def on_each(reader: Reader) -> list[T]:
+            return [work(reader.of(thread_id)) for thread_id in thread_ids]
+
+        first, *others = thread_ids
+        if dry_run:
+            return database.inspect(first, on_each)
+        try:
+            return database.change(first, on_each, *others)
+        finally:
+            for thread_id in others:
+                database.forget(thread_id)
+
     try:
-        yield database.inspect if dry_run else database.change
+        yield run
     finally:
         if not dry_run and database.store.ready and not database.store.read_only:
             database.store.erase_log()
 
 
-def _each(database: Database, thread_ids: Iterable[str], work: Callable[[Reader], T], dry_run: bool) -> list[T]:
+def _each(
+    database: Database, thread_ids: Iterable[str], work: Callable[[Reader], T], dry_run: bool, at_once: int = 1
+) -> list[T]:
+    remaining, results = iter(thread_ids), []
     with changing(database, dry_run) as run:
-        return [run(thread_id, work) for thread_id in thread_ids]
+        while group := list(islice(remaining, at_once)):
+            results += run(group, work)
+    return results
 
 
 def thread_page(
@@ -213,7 +233,8 @@ def _all_ids(database: Database) -> list[str]:
 def verify(database: Database, thread_ids: Sequence[str] | str | None = None, *, track: Track = iter) -> list[Problem]:
     given = [thread_ids] if isinstance(thread_ids, str) else thread_ids
     wanted = _all_ids(database) if given is None else checked_ids("thread_id", given)
-    return [problem for found in _each(database, track(wanted), verifying.verify, dry_run=True) for problem in found]
+    reports = _each(database, track(wanted), verifying.verify, dry_run=True, at_once=8)
+    return [problem for found in reports for problem in found]
 
 
 def vacuum(database: Database, *, dry_run: bool = False, track: Track = iter) -> list[Problem]:

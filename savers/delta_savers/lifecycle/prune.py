@@ -94,7 +94,7 @@ def _renew_pieces(reader: Reader) -> None:
 
 
 def _remove(reader: Reader, doomed: set[Key], fold: bool) -> list[Key]:
-    """Returns the surviving checkpoints that lost their last child."""
+    """Returns the surviving checkpoints that lost their last child. Follow it with `_renew_pieces`."""
     if not doomed:
         return []
     parents = {key: key.at(parent_id or "") for key, parent_id in reader.tx.parents(reader.thread_id).items()}
@@ -111,13 +111,12 @@ def _remove(reader: Reader, doomed: set[Key], fold: bool) -> list[Key]:
                 "Delete the later runs with it, or use prune.",
             )
         if stub:
-            rewriter.row(stub)
-            rewriter.writes(stub.key, stub.writes)
+            rewriter.store([stub])
         if record.head.get("v", 4) < 4 and TASKS in record.values:
             reader.make_plain([record])
             rewriter.row(record)  # it read its sends from the parent
         reader.tx.set_parent(record.key, stub.key.id if stub else None)
-    rewrite.delete(reader, list(doomed))
+    reader.tx.delete(reader.thread_id, list(doomed))
     # A run whose checkpoint hung on a twin left its writes on the twin's original too.
     left = {parents[key] for key in doomed if key in parents}
     left |= {key.at(original) for key, original in originals.items() if original and key in doomed}

@@ -21,6 +21,7 @@ from delta_savers.model.rows import Blob, Row
 
 # A live run's writes can commit before their checkpoint does.
 _GRACE = timedelta(minutes=10)
+_ROWS_AT_ONCE = 16
 _STRAY_WRITES = "its parent holds another run's writes, which the official savers would replay. repack mends it."
 
 
@@ -64,11 +65,11 @@ def _stale_writes(reader: Reader, keys: list[Key]) -> list[Key]:
     return sorted(key for key in unattached if (made_at(key.id) or recent) <= recent)
 
 
-def damage(reader: Reader) -> Iterator[Problem]:
+def damage(reader: Reader, keys: Sequence[Key]) -> Iterator[Problem]:
     """Each break is reported where it is, not at every later checkpoint that it makes unreadable."""
     recent: LRUCache[Key, Record] = LRUCache(64)
     damaged: set[Key] = set()
-    for row in reader.pages(rewrite.oldest_first(reader), rewrite.ROWS_AT_ONCE):
+    for row in reader.pages(keys, _ROWS_AT_ONCE):
         try:
             record = recent[row.key] = _outline(_check_row(reader, row))
         except BrokenHistoryError as error:
@@ -115,8 +116,8 @@ def repack_and_mend(reader: Reader, keys: Sequence[Key], compact: bool) -> None:
         rewrite.repack(reader, compact)
 
 
-def orphans(reader: Reader) -> list[Problem]:
-    stale = _stale_writes(reader, rewrite.oldest_first(reader))
+def orphans(reader: Reader, keys: list[Key] | None = None) -> list[Problem]:
+    stale = _stale_writes(reader, keys or rewrite.oldest_first(reader))
     found = [Problem(key.thread_id, "orphaned_writes", "writes with no checkpoint", *key[1:]) for key in stale]
     try:
         if pieces := rewrite.orphaned_pieces(reader):
@@ -127,7 +128,8 @@ def orphans(reader: Reader) -> list[Problem]:
 
 
 def verify(reader: Reader) -> list[Problem]:
-    return [*damage(reader), *orphans(reader)]
+    keys = rewrite.oldest_first(reader)
+    return [*damage(reader, keys), *orphans(reader, keys)]
 
 
 def drop_orphans(reader: Reader) -> list[Problem]:

@@ -82,6 +82,18 @@ _PUT_ALL = f"""WITH new_rows AS (
     SELECT c ->> 0, c ->> 1, c ->> 2, c ->> 3, c ->> 4, (c ->> 5)::int, c ->> 6, {_DATA}
     FROM jsonb_array_elements($3::jsonb) c {REPLACE_WRITE}"""
 
+# Under `IS TRUE` a subquery is hashed once. As a join it could be run again for each row of a long thread.
+_AT_ANY = """WHERE thread_id = $1
+    AND ((checkpoint_ns, checkpoint_id) IN (SELECT k ->> 0, k ->> 1 FROM jsonb_array_elements($2::jsonb) k)) IS TRUE"""
+_DELETE_PIECES = """DELETE FROM {pieces} WHERE thread_id = $1
+    AND ((chain, seq) IN (SELECT (r ->> 0)::int8, (r ->> 1)::int8 FROM jsonb_array_elements($2::jsonb) r)) IS TRUE"""
+_DELETE_BLOBS = """DELETE FROM {blobs} WHERE thread_id = $1 AND (
+    (checkpoint_ns, channel, version) IN (SELECT k ->> 0, k ->> 1, k ->> 2 FROM jsonb_array_elements($2::jsonb) k)
+) IS TRUE"""
+_UNNAMED_BLOBS = f"""SELECT {BLOB_KEY} FROM {{blobs}} WHERE thread_id = $1 EXCEPT
+    SELECT thread_id, checkpoint_ns, v.key, v.value
+    FROM {{checkpoints}}, jsonb_each_text(checkpoint -> 'channel_versions') v WHERE thread_id = $1"""
+
 
 class Tables(NamedTuple):
     """Where a saver's tables are. Every statement names the schema, so no later `search_path` matters."""
@@ -124,7 +136,7 @@ class PostgresTx(SqlTx):
     def has_table(self, table: str) -> bool:
         return self.sql("SELECT to_regclass($1)::oid", self._tables.name(table))[0][0] is not None
 
-    def tables(self) -> dict[str, str]:
+    def find_tables(self) -> dict[str, str]:
         tables = {
             "{checkpoints}": "checkpoint_ns, checkpoint_id, parent_checkpoint_id, type, checkpoint, metadata",
             "{writes}": "checkpoint_ns, checkpoint_id, task_id, task_path, idx, channel, type, blob",
@@ -207,14 +219,14 @@ class PostgresTx(SqlTx):
         self.sql(_PUT_ALL, heads, blobs, tasks, data)
 
     def delete(self, thread_id: str, keys: Sequence[Key]) -> None:
-        super().delete(thread_id, keys)
-        unnamed = self.sql(
-            f"""SELECT {BLOB_KEY} FROM {{blobs}} WHERE thread_id = $1 EXCEPT
-            SELECT thread_id, checkpoint_ns, v.key, v.value
-            FROM {{checkpoints}}, jsonb_each_text(checkpoint -> 'channel_versions') v WHERE thread_id = $1""",
-            thread_id,
-        )
-        self.sql_many(f"DELETE FROM {{blobs}} WHERE ({BLOB_KEY}) = ($1, $2, $3, $4)", unnamed)
+        for table in ("{checkpoints}", "{writes}") if keys else ():
+            self.sql(f"DELETE FROM {table} {_AT_ANY}", thread_id, json_list(key[1:] for key in keys))
+        if unnamed := self.sql(_UNNAMED_BLOBS, thread_id):
+            self.sql(_DELETE_BLOBS, thread_id, json_list(name[1:] for name in unnamed))
+
+    def delete_pieces(self, thread_id: str, refs: Iterable[Ref]) -> None:
+        if refs := list(refs):
+            self.sql(_DELETE_PIECES, thread_id, json_list(refs))
 
     def totals(self, thread_ids: Sequence[str]) -> dict[str, Total]:
         others = " + ".join(

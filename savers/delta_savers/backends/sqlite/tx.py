@@ -139,7 +139,7 @@ class SqliteTx(SqlTx):
             self.put_pieces(key.thread_id, change.pieces.new)
         return stored
 
-    def tables(self) -> dict[str, str]:
+    def find_tables(self) -> dict[str, str]:
         tables = {
             "{checkpoints}": "checkpoint_ns, checkpoint_id, parent_checkpoint_id, type, checkpoint, metadata",
             "{writes}": "checkpoint_ns, checkpoint_id, task_id, task_path, idx, channel, type, value",
@@ -213,7 +213,7 @@ class SqliteTx(SqlTx):
                 thread_id,
             )
         except sqlite3.OperationalError:
-            if "{pieces}" in self.tables():
+            if "{pieces}" in self.find_tables():
                 raise
             return []
 
