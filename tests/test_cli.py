@@ -121,6 +121,8 @@ def test_what_the_reading_commands_print_fits_80_columns(new_database):
     last, *_, first = history(app, name)
     for expected, command, *arguments in [
         ("1 waiting at an interrupt", "threads"),
+        ("bytes", "threads", "--sizes"),
+        ("user_id", "threads", "--sort", "size", "--column", "user_id"),
         ("forks from", "history", name),
         ("waits at an interrupt", "history", name),
         ("  well?", "show", name),

@@ -10,14 +10,14 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send, interrupt
 
 from delta_savers import InputError, SettingError, StorageError
-from tests.support.graphs import State, ask, echo, line, long_text, say, talk, thread
+from tests.support.graphs import Awaited, State, ask, echo, line, long_text, say, talk, thread
 
 
 def ids(found):
     return [info.thread_id for info in found]
 
 
-def test_where_matches_the_newest_root_checkpoint_exactly(db, via):
+def test_where_matches_the_newest_root_checkpoint_exactly(db):
     saver = db.open()
     app = saver.attach(line(echo))
     users = {"number": 42, "text": "42", "one": 1, "true": True, "odd": "%' OR 1=1 --", "moved": 42}
@@ -33,9 +33,9 @@ def test_where_matches_the_newest_root_checkpoint_exactly(db, via):
         ({"user": "%"}, []),
         ({"nobody": None}, []),
     ]:
-        assert ids(via(saver).threads(where=where)) == expected, where
+        assert ids(Awaited(saver).threads(where=where)) == expected, where
     assert ids(saver.threads(where={"user": {1, 42, "42"}}, limit=2)) == ["number", "one"]
-    assert via(saver).expire(timedelta(0), where={"user": 42}) == ["number"]
+    assert Awaited(saver).expire(timedelta(0), where={"user": 42}) == ["number"]
     assert {info.thread_id: info.metadata["user"] for info in saver.threads()}.keys() == users.keys() - {"number"}
 
 
@@ -130,13 +130,13 @@ def test_without_the_key_no_thread_is_taken_for_one_that_does_not_wait(shared, e
     assert shared.open(serde=encrypted).expire(timedelta(0), keep_interrupted=True) == []
 
 
-def test_sorting(db, via):
+def test_sorting(db):
     saver = db.open()
     app = saver.attach(line(echo))
     for name, turns in [("b", 3), ("c", 1), ("a", 2)]:
         talk(app, turns, name, words=long_text)
-    assert ids(via(saver).threads(sort="size")) == ["b", "a", "c"]
-    assert ids(via(saver).threads(sort="activity", limit=2)) == ["a", "c"]
+    assert ids(Awaited(saver).threads(sort="size")) == ["b", "a", "c"]
+    assert ids(Awaited(saver).threads(sort="activity", limit=2)) == ["a", "c"]
 
 
 def bytes_read():

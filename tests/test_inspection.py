@@ -7,19 +7,19 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send, interrupt
 
 from delta_savers import NotFoundError
-from tests.support.graphs import State, ask, echo, history, line, long_text, say, talk, thread
+from tests.support.graphs import Awaited, State, ask, echo, history, line, long_text, say, talk, thread
 
 CHANNELS = ("messages", "notes")
 
 
-def test_history_agrees_with_langgraph(db, via):
+def test_history_agrees_with_langgraph(db):
     saver = db.open()
     app = saver.attach(line(ask, echo, interrupt_before=["n1"]))
     app.invoke(say("ask"), thread())
     app.invoke(Command(resume="yes"), thread())
     app.invoke(None, thread())
     app.invoke(say("again"), list(app.get_state_history(thread()))[1].config)
-    found = via(saver).thread_history("t")
+    found = Awaited(saver).thread_history("t")
     assert [(c.checkpoint_id, c.parent_id, c.step, c.time.isoformat()) for c in found] == [
         (
             s.config["configurable"]["checkpoint_id"],
@@ -52,12 +52,12 @@ def test_history_names_a_node_that_a_send_started(new_database):
 
 
 @pytest.mark.parametrize("mode", ["full", "delta"])
-def test_state_has_every_channel_namespace_and_open_interrupt(db, mode, via):
+def test_state_has_every_channel_namespace_and_open_interrupt(db, mode):
     saver, graph = db.open(mode, snapshot_frequency=3), line(lambda _: {"notes": ["note"], "topic": 7}, line(ask))
     app = saver.attach(graph, CHANNELS)
     talk(app, 1)
     app.invoke(say("ask"), thread())
-    expected, found = app.get_state(thread(), subgraphs=True), via(saver).thread_state("t", graph=graph)
+    expected, found = app.get_state(thread(), subgraphs=True), Awaited(saver).thread_state("t", graph=graph)
     assert (found.values, tuple(found.interrupts), found.waiting) == (expected.values, expected.interrupts, True)
     inner = expected.tasks[0].state
     ns, checkpoint_id = (inner.config["configurable"][name] for name in ("checkpoint_ns", "checkpoint_id"))
@@ -97,7 +97,7 @@ def test_an_entrypoint_thread(db):
     ]
 
 
-def test_diff_is_by_message_key_and_place(db, via):
+def test_diff_is_by_message_key_and_place(db):
     saver, graph = db.open(), line(lambda _: None)
     app = saver.attach(graph, CHANNELS)
     a, b, c, edited = (HumanMessage(text, id=text[0]) for text in ("a", "b", "c", "b, edited"))
@@ -107,7 +107,7 @@ def test_diff_is_by_message_key_and_place(db, via):
         {"messages": [RemoveMessage("a"), edited, c], "notes": ["y"], "topic": {"same": 1, "flag": True}}, thread()
     )
     second = next(iter(history(app)))
-    assert via(saver).thread_diff("t", first, second, graph=graph) == [
+    assert Awaited(saver).thread_diff("t", first, second, graph=graph) == [
         ("messages", "removed", "a", a, None),
         ("messages", "changed", "b", b, edited),
         ("messages", "added", "c", None, c),

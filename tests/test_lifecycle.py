@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Annotated, TypedDict
 
 import pytest
+from langchain_core.messages import HumanMessage, RemoveMessage
 from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver as OfficialMemory
@@ -18,7 +19,7 @@ from langgraph.types import Command, interrupt
 from delta_savers import GatedSaver, SettingError, ThreadConflictError, UnsupportedError
 from delta_savers.model.marker import MARKER
 from tests.conftest import needs
-from tests.support.graphs import State, ask, contents, echo, history, line, long_text, read, say, talk, thread
+from tests.support.graphs import Awaited, State, ask, contents, echo, history, line, long_text, read, say, talk, thread
 
 CHANNELS = ("messages", "notes")
 each_mode = pytest.mark.parametrize("mode", ["full", "delta"])
@@ -298,13 +299,13 @@ def test_another_savers_own_method_is_used_only_where_it_is_safe(new_database):
             getattr(memory, name)(*args)
 
 
-def test_a_refusal_among_many_threads_leaves_only_that_one_unchanged(db, via):
+def test_a_refusal_among_many_threads_leaves_only_that_one_unchanged(db):
     saver, graph = db.open(), line(echo, state=TypedDict("Chat", {"messages": Annotated[list, add_messages]}))
     app = saver.attach(graph)
     said = [talk(app, 2, name) for name in "ac"]
     talk(other := saver.attach(line(lambda _: {"notes": ["note"]}), CHANNELS), 1, "b")
     before = history(other, "b")
-    results = via(saver).convert_threads(["a", "b", "nobody", "c", "a"], graph)
+    results = Awaited(saver).convert_threads(["a", "b", "nobody", "c", "a"], graph)
     assert [(r.thread_id, r.checkpoints, bool(r.error)) for r in results] == [
         ("a", 6, False),
         ("b", 0, True),
@@ -313,5 +314,32 @@ def test_a_refusal_among_many_threads_leaves_only_that_one_unchanged(db, via):
     ]
     assert [saver.thread_mode(name) for name in "abc"] == ["full", "delta", "full"] and history(other, "b") == before
     assert [read(app, name) for name in "ac"] == said and saver.verify() == []
-    via(saver).prune_threads(["a", "b", "c"], 0)
+    saver.prune_threads(["a", "b", "c"], 0)
     assert db.dump() == {} and saver.stats()["entries"] == 0
+
+
+@pytest.mark.parametrize("pruned_before", [False, True])
+def test_a_prune_with_the_graph_erases_a_message_that_was_removed(db, pruned_before):
+    saver = db.open(snapshot_frequency=100)
+    app = saver.attach(graph := line(lambda _: {"notes": ["note"]}), CHANNELS)
+    app.invoke({"messages": [HumanMessage("secret", id="s"), HumanMessage("kept")]}, thread())
+    app.invoke({"messages": [RemoveMessage("s")]}, thread())
+    talk(app, 1)
+    before = list(history(app).items())[:4]
+
+    def stored():
+        *_, oldest = saver.list(thread())
+        return repr(saver.get_tuple(saver.get_tuple(oldest.config).parent_config)) + (
+            "" if db.compact else repr(db.dump())
+        )
+
+    if pruned_before:
+        saver.prune(["t"], keep_last=4)
+        assert "secret" in stored()
+    saver.prune_threads(["t"], 4, graph=graph)
+    assert "secret" not in stored() and "kept" in stored() and saver.verify() == []
+    assert list(history(db.open().attach(graph, CHANNELS)).items()) == before
+    talk(app, 1, start=1)
+    assert read(app) == ["kept", "0", "1"]
+    if db.kind != "memory" and not db.compact:
+        assert history(app.copy({"checkpointer": db.official()})).items() >= history(app).items()

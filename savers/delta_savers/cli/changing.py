@@ -57,15 +57,17 @@ def convert(
 def prune(
     session: Change,
     keep_last: Annotated[int, Option(min=1, help="How many checkpoints each namespace keeps.")] = 1,
+    graph: Annotated[str | None, Option(help="module:attr of the graph, to erase removed messages too.")] = None,
     every: Every = False,
     where: Where = None,
 ) -> None:
     """Delete threads' older checkpoints."""
-    saver = session.open()
+    saver, compiled = session.open(trusted=bool(graph)), load_graph(graph) if graph else None
     ids = session.named(saver, every=every, where=where)
     question = f"Delete all but the last {counted(keep_last, 'checkpoint')} of {counted(len(ids), 'thread')}"
-    saver = session.confirmed(saver, question)
-    _finish(session, saver, saver.prune_threads(ids, keep_last, dry_run=session.dry_run, track=output.track), "deleted")
+    saver = session.confirmed(saver, question, trusted=bool(graph))
+    results = saver.prune_threads(ids, keep_last, graph=compiled, dry_run=session.dry_run, track=output.track)
+    _finish(session, saver, results, "deleted")
 
 
 @command

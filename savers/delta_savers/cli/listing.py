@@ -52,8 +52,9 @@ def threads(
     def row(info: ThreadInfo) -> dict[str, Any]:
         return {
             "thread_id": info.thread_id,
-            "mode": info.mode,
-            "checkpoints": info.checkpoints,
+            # What is asked for takes the place of these, so that a line with a UUID fits in 80 columns.
+            **({} if column else {"mode": info.mode}),
+            **({} if column or info.bytes is not None else {"checkpoints": info.checkpoints}),
             **({} if info.bytes is None else {"bytes": info.bytes}),
             "last_activity": output.cell(info.last_activity) + (" *" if info.interrupted else ""),
             # The space keeps a key apart from a column of the same name.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from delta_savers.engine.database import Database
 from delta_savers.engine.reader import Reader
 from delta_savers.graph.attach import Graph
-from delta_savers.lifecycle import operations
+from delta_savers.lifecycle import convert, operations
 from delta_savers.lifecycle import prune as pruning
 from delta_savers.lifecycle.operations import THREAD_PAGE, Track, checked_ids
 from delta_savers.model.errors import SettingError, ThreadError
@@ -29,10 +29,17 @@ class ThreadResult(NamedTuple):
 
 
 def prune_threads(
-    database: Database, thread_ids: Sequence[str], keep_last: int = 1, *, dry_run: bool = False, track: Track = iter
+    database: Database,
+    thread_ids: Sequence[str],
+    keep_last: int = 1,
+    *,
+    graph: Graph | None = None,
+    dry_run: bool = False,
+    track: Track = iter,
 ) -> list[ThreadResult]:
-    work = partial(pruning.prune, keep_last=check_number("keep_last", keep_last, 0), dry_run=dry_run)
-    return _results(database, thread_ids, work, dry_run, track)
+    reducers = partial(convert.reducers, graph, {}) if graph else None
+    work = partial(pruning.prune, keep_last=check_number("keep_last", keep_last, 0), dry_run=dry_run, reducers=reducers)
+    return _results(operations.for_graphs(database, [graph] if graph else []), thread_ids, work, dry_run, track)
 
 
 def repack_threads(

@@ -3,8 +3,10 @@
 import json
 import uuid
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
+from langgraph.channels.base import BaseChannel
 from langgraph.checkpoint.serde.types import TASKS
 
 from delta_savers.codec import layout
@@ -16,7 +18,10 @@ from delta_savers.model.errors import ThreadConflictError
 from delta_savers.model.keys import Key
 from delta_savers.model.marker import counted, delta_channels
 from delta_savers.model.rows import Write
-from delta_savers.model.upstream import is_exit_task
+from delta_savers.model.upstream import DeltaSnapshot, is_exit_task, replay
+
+ReducersOf = Callable[[str], Mapping[str, BaseChannel[Any, Any, Any]]]
+"""Gives the reducer channels of the graph that wrote a namespace."""
 
 
 def replayed_channels(reader: Reader, record: Record) -> list[str]:
@@ -66,12 +71,12 @@ def _calling_namespace(ns: str) -> str:
     return ns.rpartition(":")[0].rpartition("|")[0]
 
 
-def prune(reader: Reader, keep_last: int, dry_run: bool = False) -> int:
+def prune(reader: Reader, keep_last: int, dry_run: bool = False, reducers: ReducersOf | None = None) -> int:
     doomed = doomed_by_prune(reader, keep_last)
     if not dry_run and not keep_last:
         reader.tx.delete_thread(reader.thread_id)
-    elif not dry_run and doomed:
-        _remove(reader, doomed, fold=True)
+    elif not dry_run and (doomed or reducers):
+        _remove(reader, doomed, fold=True, reducers=reducers)
         _renew_pieces(reader)
     return len(doomed)
 
@@ -93,17 +98,17 @@ def _renew_pieces(reader: Reader) -> None:
         rewrite.repack(reader, compact=True)
 
 
-def _remove(reader: Reader, doomed: set[Key], fold: bool) -> list[Key]:
+def _remove(reader: Reader, doomed: set[Key], fold: bool, reducers: ReducersOf | None = None) -> list[Key]:
     """Returns the surviving checkpoints that lost their last child. Follow it with `_renew_pieces`."""
-    if not doomed:
-        return []
     parents = {key: key.at(parent_id or "") for key, parent_id in reader.tx.parents(reader.thread_id).items()}
     originals = hidden.among(reader.tx, parents)
-    doomed = _with_hidden_parents(doomed.difference(originals), parents, originals)
+    # With the reducers, the stubs of earlier prunes are made again too.
+    stubs = {key for key, original in originals.items() if reducers and not original and not parents[key].id}
+    doomed = _with_hidden_parents(doomed.difference(originals) | stubs, parents, originals)
     rewriter = Rewriter(reader, compact=bool(reader.tx.piece_refs(reader.thread_id)))
     cut_off = [key for key, parent in parents.items() if key not in doomed and parent in doomed]
     for record in map(reader.open, reader.pages(cut_off, 1)):
-        stub = _stub(reader, record)
+        stub = _stub(reader, record, reducers(record.key.ns) if reducers else {})
         if stub and not fold:
             raise ThreadConflictError(
                 reader.thread_id,
@@ -132,16 +137,21 @@ def _with_hidden_parents(doomed: set[Key], parents: dict[Key, Key], originals: d
     return doomed
 
 
-def _stub(reader: Reader, record: Record) -> Record | None:
+def _stub(reader: Reader, record: Record, specs: Mapping[str, BaseChannel[Any, Any, Any]]) -> Record | None:
     """One hidden parent that holds all that `record` needs of its ancestors: each channel's seed and writes.
 
     Keeping the ancestors themselves would keep checkpoints that cannot be read, for lack of their own.
+    A channel whose reducer is in `specs` keeps only its value, and so nothing that a later write removed.
     """
     traces = reader.traces(record.key, channels) if (channels := replayed_channels(reader, record)) else {}
     needed = {channel: history.fold(trace.steps) for channel, trace in traces.items()}
     needed = {ch: s for ch, s in needed.items() if s.seed or s.writes or ch in counted(record.metadata)}
     if not needed:
         return None
+    for channel in [ch for ch, step in needed.items() if ch in specs and step.writes]:
+        value = replay(specs[channel], history.load(reader.codec, record.key, channel, [needed[channel]])).get()
+        seed = reader.codec.dump(DeltaSnapshot(value), f"channel {channel!r}")
+        needed[channel] = needed[channel]._replace(seed=seed, writes=())
     versions = {
         ch: layout.new_version(0) if step.writes else record.versions[ch]
         for ch, step in needed.items()

@@ -254,16 +254,33 @@ class Operations(BaseCheckpointSaver[Any]):
         return await arun(self._operate(operations.repack, thread_id, compact, dry_run=dry_run))
 
     def prune_threads(
-        self, thread_ids: Sequence[str], keep_last: int = 1, *, dry_run: bool = False, track: Track = iter
+        self,
+        thread_ids: Sequence[str],
+        keep_last: int = 1,
+        *,
+        graph: Graph | None = None,
+        dry_run: bool = False,
+        track: Track = iter,
     ) -> list[ThreadResult]:
-        """`prune`, with each thread's checkpoints, bytes and refusal. `keep_last=0` deletes the threads."""
-        return run(self._operate(bulk.prune_threads, thread_ids, keep_last, dry_run=dry_run, track=track))
+        """`prune`, with each thread's checkpoints, bytes and refusal. `keep_last=0` deletes the threads.
+
+        With the `graph` that wrote them, delta channels keep nothing that was removed before the oldest survivor.
+        """
+        return run(self._operate(bulk.prune_threads, thread_ids, keep_last, graph=graph, dry_run=dry_run, track=track))
 
     async def aprune_threads(
-        self, thread_ids: Sequence[str], keep_last: int = 1, *, dry_run: bool = False, track: Track = iter
+        self,
+        thread_ids: Sequence[str],
+        keep_last: int = 1,
+        *,
+        graph: Graph | None = None,
+        dry_run: bool = False,
+        track: Track = iter,
     ) -> list[ThreadResult]:
         """The async twin of `prune_threads`."""
-        return await arun(self._operate(bulk.prune_threads, thread_ids, keep_last, dry_run=dry_run, track=track))
+        return await arun(
+            self._operate(bulk.prune_threads, thread_ids, keep_last, graph=graph, dry_run=dry_run, track=track)
+        )
 
     def repack_threads(
         self, thread_ids: Sequence[str], compact: bool = True, *, dry_run: bool = False, track: Track = iter
