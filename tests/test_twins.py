@@ -256,3 +256,19 @@ def test_runs_overlap_across_processes(disk, durability):
     assert saved.items() <= after.items() and after == history(app) and saver.verify() == []
     answered = sorted(said for said in map(contents, after.values()) if said and said[-1].startswith("re:"))
     assert [said for said in answered if said != ["0", "re:0"]] == sorted([meanwhile, *(a for (a,) in answers)])
+
+
+@pytest.mark.parametrize("first", ["sync", "exit", "update"])
+def test_a_full_mode_fork_goes_on_in_delta_mode_without_the_other_branchs_writes(store, first):
+    graph = line(lambda state: {"notes": [state["messages"][-1].content]} if state.get("topic") else echo(state))
+    full = store.open("full").attach(graph)
+    full.invoke({**say("noted"), "topic": True}, thread())
+    before_note = list(full.get_state_history(thread()))[1].config
+    full.invoke({**say("fork"), "topic": False}, before_note)
+    app = store.open(snapshot_frequency=50).attach(graph, ("messages", "notes"))
+    if first == "update":
+        app.update_state(thread(), say("edit"))
+    app.invoke({**say("mine"), "topic": True}, thread(), durability="exit" if first == "exit" else "sync")
+    cold = app.copy({"checkpointer": plain_walk(store.open(cache=None))})
+    assert cold.get_state(thread()).values["notes"] == ["mine"] and history(cold) == history(app)
+    assert app.checkpointer.verify() == []

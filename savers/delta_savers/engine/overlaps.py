@@ -4,6 +4,7 @@ These run under the thread's lock, for the few changes whose conditions did not 
 """
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from operator import attrgetter
 
 from delta_savers.codec.layout import Record
@@ -13,7 +14,7 @@ from delta_savers.engine.runs import Run, Superstep
 from delta_savers.model.errors import conflict, deleted
 from delta_savers.model.keys import Key, Query
 from delta_savers.model.marker import counted
-from delta_savers.model.rows import Blob, Write
+from delta_savers.model.rows import Blob, Row, Write
 from delta_savers.model.upstream import is_update_path
 
 
@@ -89,9 +90,30 @@ def find_parent(
     taken = step.writes_to(moved) if step else []
     if unknown := set(moved).difference(write.channel for write in taken):
         taken = sorted(taken + _only_candidates(child, [w for w in stored if w.channel in unknown], unknown))
+    if _leads_to_other_branches_writes(reader, child, parent):
+        return hidden.store(reader, replace(hidden.new_twin(parent), parent_id=None), taken), taken
     if _by_channel(taken) == _by_channel(stored):
         return key.id, taken
     return hidden.store(reader, hidden.new_twin(parent), taken), taken
+
+
+def _leads_to_other_branches_writes(reader: Reader, child: Record, parent: Record) -> bool:
+    """A full checkpoint has no value for a channel that its branch never wrote, so a walk does not stop there."""
+    unwritten = [channel for channel in child.replayed() if not parent.holds(channel)]
+    if not unwritten or parent.replayed() or not parent.versions.keys().isdisjoint(unwritten):
+        return False
+    rows: dict[str, Row] = {}
+    next_id, seen = parent.parent_id, set()
+    while next_id and next_id not in seen:
+        seen.add(next_id)
+        if next_id not in rows:
+            rows = {row.key.id: row for row in reader.tx.ancestors(parent.key.at(next_id), unwritten)}
+        if next_id not in rows:
+            return False
+        if any(write.channel in unwritten for write in rows[next_id].writes):
+            return True
+        next_id = rows[next_id].parent_id
+    return False
 
 
 def _only_candidates(child: Record, stored: list[Write], channels: Collection[str]) -> list[Write]:

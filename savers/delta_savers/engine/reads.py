@@ -32,11 +32,12 @@ def get_tuple(database: Database, config: RunnableConfig) -> Plan[CheckpointTupl
     record = yield from get_record(database, key)
     if record is None:
         return None
+    is_full = not (record.replayed() or record.snapshots())
     if run:
-        run.read(record.key.id, record.writes)
+        run.read(record.key.id, record.writes, is_full)
         run.just_read = (record.key, partial(to_tuple, database.codec, record)) if record.replayed() else None
     else:
-        record.key = database.runs.start_update(config, record.key)
+        record.key = database.runs.start_update(config, record.key, is_full)
     return to_tuple(database.codec, record)
 
 

@@ -37,6 +37,8 @@ class Superstep:
     """By task."""
     unconfirmed: set[str] = field(default_factory=set)
     """Tasks of which the store may hold other writes than `written`."""
+    follows_full: bool = False
+    """Whether it builds on a full-mode checkpoint, whose ancestors may hold other branches' writes."""
 
     def writes_to(self, channels: Collection[str]) -> list[Write]:
         """The writes that the run applied to these channels, in order."""
@@ -61,8 +63,8 @@ class Run:
     just_read: tuple[Key, Callable[[], CheckpointTuple]] | None = None
     """The delta checkpoint that it starts from, until it writes. A walk over parents begins by reading that again."""
 
-    def read(self, checkpoint_id: str, writes: Sequence[Write]) -> None:
-        self.steps.setdefault(checkpoint_id, Superstep(writes))
+    def read(self, checkpoint_id: str, writes: Sequence[Write], is_full: bool) -> None:
+        self.steps.setdefault(checkpoint_id, Superstep(writes, follows_full=is_full))
         self.loaded = max(self.loaded, checkpoint_id)
         self.saved = max(self.saved, checkpoint_id)
 
@@ -113,13 +115,13 @@ class Runs:
             return None
         return runs.get((identity[1], key.thread_id, key.ns))
 
-    def start_update(self, config: RunnableConfig, key: Key) -> Key:
+    def start_update(self, config: RunnableConfig, key: Key, is_full: bool) -> Key:
         """Call this for a read that is not a run's. Returns the key to give to the caller."""
         if not is_from_graph(config):
             return key
         key, updates = key.at(key.id.encode().decode()), self._updates()
         with updates.lock:
-            updates.steps[id(key.id), key] = Superstep()
+            updates.steps[id(key.id), key] = Superstep(follows_full=is_full)
         return key
 
     def update_at(self, key: Key) -> Superstep | None:

@@ -280,6 +280,7 @@ class _NewCheckpoint(_Pending):
             # Only a run's or an update's word is taken for what moved, and only if the store holds what it wrote.
             self.may_share = (
                 step is not None
+                and not step.follows_full
                 and moved == {write.channel for write in taken}
                 and step.unconfirmed.isdisjoint([write.task_id for write in taken])
                 and (record.parent_id is not None or record.versions.keys().isdisjoint(replayed))
