@@ -9,6 +9,7 @@ from types import NoneType
 import psycopg
 import pytest
 from langgraph.checkpoint.base import empty_checkpoint
+from langgraph.runtime import Runtime
 
 from delta_savers import StorageError, ThreadConflictError
 from delta_savers.backends.commits import Change, Outcome
@@ -85,6 +86,31 @@ async def test_one_callers_refusal_failure_or_cancellation_is_not_anothers(share
     assert all(map(isinstance, results, kinds)) and sizes == [1, 4]
     assert [task for task, *_ in saver.get_tuple(thread()).pending_writes] == ["a", "b", "c"]
     assert read(shared.open().attach(line(echo))) == said
+
+
+def begin_run(saver):
+    """A run's config, its first checkpoint, and the config for writes at that."""
+    runtime, checkpoint = Runtime(stream_writer=lambda _: None), empty_checkpoint()
+    saver.get_tuple(config := thread(checkpoint_ns="", __pregel_runtime=runtime))
+    return config, checkpoint, thread(checkpoint_ns="", checkpoint_id=checkpoint["id"], __pregel_runtime=runtime)
+
+
+async def test_writes_that_come_before_their_checkpoint_share_its_commit(shared, commits, monkeypatch):
+    monkeypatch.setattr("delta_savers.backends.commits._LINGER_SECONDS", 600)
+    config, checkpoint, at_it = begin_run(saver := shared.open())
+    sizes = commits(saver)
+    early = [asyncio.create_task(saver.aput_writes(at_it, [("topic", task)], task)) for task in "ab"]
+    await asyncio.sleep(0.01)
+    assert not any(write.done() for write in early)
+    await asyncio.gather(saver.aput(config, checkpoint, {}, {}), *early)
+    await saver.aput_writes(at_it, [("topic", "c")], "c")
+    assert sizes == [3, 1] and len(shared.open().get_tuple(thread()).pending_writes) == 3
+
+
+def test_writes_whose_checkpoint_never_comes_are_committed(shared, via):
+    _, _, at_it = begin_run(saver := shared.open())
+    via(saver).put_writes(at_it, [("topic", "alone")], "a")
+    assert shared.sql(f"SELECT task_id FROM {shared.writes_table}") == [("a",)]
 
 
 @pytest.mark.parametrize("mode", ["full", "delta"])

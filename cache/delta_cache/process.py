@@ -12,6 +12,11 @@ T = TypeVar("T")
 
 SWEEP_SECONDS = 5.0
 
+# `os.getpid` is a system call, and this is asked for many times in each write.
+_pid = [os.getpid()]
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _pid.append(os.getpid()))
+
 
 class PerProcess(Generic[T]):
     """A value that each process builds for itself on first use: a lock, a pool, an executor."""
@@ -27,7 +32,7 @@ class PerProcess(Generic[T]):
         return PerProcess, (self._build,)
 
     def __call__(self) -> T:
-        pid = os.getpid()
+        pid = _pid[-1]
         if pid not in self._values:
             with self._building.setdefault(pid, threading.Lock()):
                 if pid not in self._values:
@@ -40,7 +45,7 @@ class PerProcess(Generic[T]):
 
     def take(self) -> T | None:
         """Hand over this process's value, if it was built, and forget it."""
-        return self._values.pop(os.getpid(), None)
+        return self._values.pop(_pid[-1], None)
 
 
 class Swept(Protocol):

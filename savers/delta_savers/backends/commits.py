@@ -1,6 +1,6 @@
 """Shared commits: the changes that arrive while one commit is under way all go into the next.
 
-Every caller waits for the commit that holds its change, and a caller who finds the store idle waits for nobody.
+Every caller waits for the commit that holds its change. One who finds the store idle waits for no other caller.
 """
 
 import asyncio
@@ -23,6 +23,7 @@ _MAX_CHANGES = 256
 _MAX_BYTES = 4 * 2**20
 # A larger change commits alone, so that small ones do not wait while it is sent.
 _MAX_SHARED_BYTES = 2**18
+_LINGER_SECONDS = 0.002
 
 
 @dataclass(slots=True)
@@ -42,6 +43,8 @@ class Change:
     expected: int = 0
     writes: Sequence[Write] = ()
     pieces: PieceBatch = NO_PIECES
+    is_early: Callable[[], bool] | None = None
+    """Whether these writes' own checkpoint is still on its way. They then wait a moment, to share its commit."""
 
     def stored_bytes(self) -> int:
         """Its size once it is encoded, less its keys."""
@@ -86,6 +89,8 @@ class _Line:
     waiters: deque[_Waiter] = field(default_factory=deque)
     served: bool = False
     """Whether some thread is committing, and will see to the waiters."""
+    wanted: bool = False
+    """Whether a waiter needs another commit to start, as against joining one if it does."""
 
 
 class CommitQueue:
@@ -104,31 +109,41 @@ class CommitQueue:
         (signal := threading.Lock()).acquire()
         waiter = _Waiter(change, deadline, signal)
         try:
-            if self._join(waiter):
-                self._serve_once()
-            signal.acquire()
+            self._line().waiters.append(waiter)
+            if not (change.is_early and change.is_early() and signal.acquire(timeout=_LINGER_SECONDS)):
+                if self._ask():
+                    self._serve_once()
+                signal.acquire()
         finally:
             waiter.withdrawn = True  # if it was interrupted, it must not be stored later, perhaps after a delete
         return waiter.result()
 
     async def _await(self, change: Change, deadline: float) -> Outcome:
-        signal = self._workers.running_loop().create_future()
-        waiter = _Waiter(change, deadline, signal)
+        loop, timer = self._workers.running_loop(), None
+        waiter = _Waiter(change, deadline, signal := loop.create_future())
         try:
-            if self._join(waiter):
-                self._workers.start(self._serve_all)
+            self._line().waiters.append(waiter)
+            if change.is_early and change.is_early() and not self._line().wanted:
+                timer = loop.call_later(_LINGER_SECONDS, self._ask_a_worker)
+            else:
+                self._ask_a_worker()
             await signal
         finally:
             waiter.withdrawn = True
+            if timer:
+                timer.cancel()
         return waiter.result()
 
-    def _join(self, waiter: _Waiter) -> bool:
-        """Returns whether the line was idle, in which case the caller must have it served."""
+    def _ask(self) -> bool:
+        """Ask for a commit. Returns whether the line was idle, in which case the caller must have it served."""
         line = self._line()
         with line.lock:
-            line.waiters.append(waiter)
-            idle, line.served = not line.served, True
+            idle, line.served, line.wanted = not line.served, True, True
         return idle
+
+    def _ask_a_worker(self) -> None:
+        if self._ask():
+            self._workers.start(self._serve_all)
 
     def _serve_once(self) -> None:
         """A sync caller commits its own change, and leaves those who came meanwhile to a worker."""
@@ -145,15 +160,18 @@ class CommitQueue:
     def _has_more(self) -> bool:
         line = self._line()
         with line.lock:
-            line.served = bool(line.waiters)
+            line.served = line.wanted
             return line.served
 
     def _commit_next(self) -> None:
-        waiters, batch, size = self._line().waiters, list[_Waiter](), 0
+        line, batch, size = self._line(), list[_Waiter](), 0
+        waiters, line.wanted = line.waiters, False
         while waiters and len(batch) < _MAX_CHANGES and size < _MAX_BYTES:
             if not (waiter := waiters.popleft()).withdrawn:
                 batch.append(waiter)
                 size += waiter.change.size
+        if waiters:
+            line.wanted = True
         if not batch:
             return
         try:

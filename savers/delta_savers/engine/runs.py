@@ -58,6 +58,8 @@ class Run:
     """The newest checkpoint that it read. Any later one that it names is its own."""
     saved: str = ""
     """The newest that it has read or stored. A task's writes often arrive before their own checkpoint does."""
+    sent: str = ""
+    """The newest that it has read, or handed to the store."""
     admitted: bool = False
     """Whether its read passed the gate."""
     just_read: tuple[Key, Callable[[], CheckpointTuple]] | None = None
@@ -67,6 +69,7 @@ class Run:
         self.steps.setdefault(checkpoint_id, Superstep(writes, follows_full=is_full))
         self.loaded = max(self.loaded, checkpoint_id)
         self.saved = max(self.saved, checkpoint_id)
+        self.sent = max(self.sent, checkpoint_id)
 
     def read_again(self, key: Key) -> CheckpointTuple | None:
         last, self.just_read = self.just_read, None

@@ -209,15 +209,15 @@ class _Pending(ABC):
     def _commit(self, change: Change) -> Plan[bool]:
         store = self.database.store
         deadline = store.deadline()
-        for pause in pauses(deadline) if self.may_share else ():
-            outcome = yield from store.commit(change, deadline)
-            if outcome is Outcome.STORED:
-                store.written_bytes += change.stored_bytes()
-                return True
-            if outcome is Outcome.REFUSED:
-                break
+        outcome = (yield from store.commit(change, deadline)) if self.may_share else Outcome.REFUSED
+        for pause in pauses(deadline) if outcome is Outcome.BUSY else ():
             store.retries += 1
             yield from sleep(pause)
+            if (outcome := (yield from store.commit(change, deadline))) is not Outcome.BUSY:
+                break
+        if outcome is Outcome.STORED:
+            store.written_bytes += change.stored_bytes()
+            return True
         yield from self.database.locked(self.key.thread_id, partial(self._locked, change), deadline)
         store.written_bytes += change.stored_bytes()
         return False
@@ -243,7 +243,10 @@ class _NewWrites(_Pending):
         needs = min(self.key.id, self.run.saved) if self.run else None
         channels = [write.channel for write in self.writes if write.idx >= 0]
         stored = layout.store_writes(self.writes, self.database.codec, pack)
-        return Change(self.key, self.size, needs or None, channels, writes=stored)
+        return Change(self.key, self.size, needs or None, channels, writes=stored, is_early=self._is_early)
+
+    def _is_early(self) -> bool:
+        return self.run is not None and self.key.id > self.run.sent
 
     def store_under_lock(self, change: Change, reader: Reader) -> None:
         if overlaps.make_room_for(reader, self.key, self.writes, self.run, self.step is not None):
@@ -286,6 +289,8 @@ class _NewCheckpoint(_Pending):
                 and (record.parent_id is not None or record.versions.keys().isdisjoint(replayed))
             )
         row = layout.to_row(record, self.database.codec, self.database.store.single_blob, pack)
+        if self.run:
+            self.run.sent = self.key.id
         return Change(self.key, self.size, record.parent_id, replayed if record.parent_id else (), row, len(taken))
 
     def store_under_lock(self, change: Change, reader: Reader) -> None:

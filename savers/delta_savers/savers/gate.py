@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import ChannelVersions, Checkpoint, CheckpointMetadata, CheckpointTuple
@@ -14,6 +14,8 @@ from delta_savers.model.keys import key_to_read
 from delta_savers.model.marker import MARKER, Mode, delta_channels, is_delta, without
 from delta_savers.model.plans import Plan
 from delta_savers.model.upstream import DeltaSnapshot
+
+T = TypeVar("T")
 
 logger = logging.getLogger("delta_savers")
 
@@ -57,20 +59,26 @@ class Gate:
         elif self.mode == "full":
             if deltas := delta_channels(metadata, checkpoint["channel_values"]):
                 raise self._refusal(config, use_delta_mode(deltas))
-            if not keeper.runs.has_read(config, key_to_read(config)):
-                yield from self._check(keeper, config)
             config, metadata = _without_marker(config), without(metadata, MARKER)
-        return (yield from keeper.put(config, checkpoint, metadata, new_versions))
+        return self._guarded(keeper, config, keeper.put(config, checkpoint, metadata, new_versions))
 
     def put_writes(
         self, keeper: Keeper, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
     ) -> Plan[None]:
-        if self.mode == "full" and not keeper.runs.has_read(config, key_to_read(config)):
-            yield from self._check(keeper, config)
-        yield from keeper.put_writes(config, writes, task_id, task_path)
+        return self._guarded(keeper, config, keeper.put_writes(config, writes, task_id, task_path))
+
+    def _guarded(self, keeper: Keeper, config: RunnableConfig, write: Plan[T]) -> Plan[T]:
+        """A run passed the gate when it read its checkpoint. For any other caller, that read is made now."""
+        if self.mode != "full" or keeper.runs.has_read(config, key_to_read(config)):
+            return write
+        return self._after_reading(keeper, config, write)
+
+    def _after_reading(self, keeper: Keeper, config: RunnableConfig, write: Plan[T]) -> Plan[T]:
+        yield from self.get_tuple(keeper, key_to_read(config).config())
+        return (yield from write)
 
     def get_history(self, keeper: Keeper, config: RunnableConfig, channels: Sequence[str]) -> Plan[Histories]:
-        found = (yield from self._check(keeper, config)) if self.mode == "full" else None
+        found = (yield from self.get_tuple(keeper, key_to_read(config).config())) if self.mode == "full" else None
         histories = yield from keeper.get_history(config, channels)
         # Some heads that langgraph 1.2 wrote show no sign of delta but this: a value has to be replayed.
         for channel, history in histories.items() if found else ():
@@ -78,10 +86,6 @@ class Gate:
             if found and replays and channel not in found.checkpoint["channel_values"]:
                 raise self._refusal(config)
         return histories
-
-    def _check(self, keeper: Keeper, config: RunnableConfig) -> Plan[CheckpointTuple | None]:
-        """A run passed the gate when it read its checkpoint. For any other caller, that read is made now."""
-        return self.get_tuple(keeper, key_to_read(config).config())
 
     def _refusal(self, config: RunnableConfig, advice: str = "") -> CheckpointModeMismatchError:
         self.refusals += 1
