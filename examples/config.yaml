@@ -7,3 +7,7 @@ database:
   checkpoint_cache:
     type: memory
     max_entries: 128
+  # Deletes old checkpoints and idle threads in the background: see docs/retention.md.
+  # checkpoint_retention:
+  #   keep_last: 20
+  #   idle: 30d

@@ -24,6 +24,7 @@ from delta_savers.model.errors import (
     UnsupportedError,
 )
 from delta_savers.model.freeze import frozen_checkpoint_channel_mode, frozen_checkpoint_snapshot_frequency
+from delta_savers.model.options import Retention
 from delta_savers.savers.base import DeltaSaver
 from delta_savers.savers.memory import InMemorySaver, MemorySaver
 from delta_savers.savers.opening import open_saver
@@ -54,6 +55,7 @@ __all__ = [
     "PostgresSaver",
     "Problem",
     "RedisCache",
+    "Retention",
     "SettingError",
     "SqliteSaver",
     "StorageError",

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from datetime import timedelta
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -15,7 +16,7 @@ from delta_cache.redis_cluster import RedisClusterCache
 from delta_savers.model import freeze
 from delta_savers.model.errors import SettingError
 from delta_savers.model.marker import Mode
-from delta_savers.model.options import DEFAULT_FREQUENCY, DEFAULT_POOL_SIZE, DEFAULT_TIMEOUT
+from delta_savers.model.options import DEFAULT_FREQUENCY, DEFAULT_POOL_SIZE, DEFAULT_TIMEOUT, Retention, parse_duration
 from delta_savers.savers.base import DeltaSaver
 from delta_savers.savers.memory import InMemorySaver
 from delta_savers.savers.postgres import PostgresSaver
@@ -39,6 +40,9 @@ def _not_a_flag(value: Any) -> Any:
 _word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 _Number = Annotated[int, BeforeValidator(_not_a_flag)]
 _Backend = Annotated[Literal["memory", "sqlite", "postgres"], _word]
+_Duration = Annotated[
+    timedelta, BeforeValidator(lambda v: v if isinstance(v, timedelta) else parse_duration("a duration", str(v)))
+]
 
 
 class _Section(BaseModel):
@@ -101,6 +105,13 @@ class CacheConfig(_Section):
             raise SettingError(f"database.checkpoint_cache.redis_url: {error}") from None
 
 
+class RetentionConfig(_Section):
+    keep_last: _Number | None = Field(default=None, ge=1)
+    idle: _Duration | None = None
+    keep_interrupted: bool = Retention.keep_interrupted
+    grace: _Duration = Retention.grace
+
+
 class DatabaseConfig(_Section):
     """The `database:` section. docs/configuration.md lists the keys."""
 
@@ -110,6 +121,7 @@ class DatabaseConfig(_Section):
     checkpoint_cache: CacheConfig = CacheConfig()
     checkpoint_compact: bool = False
     checkpoint_timeout: Annotated[float, BeforeValidator(_not_a_flag)] = Field(default=DEFAULT_TIMEOUT, gt=0)
+    checkpoint_retention: RetentionConfig = RetentionConfig()
     sqlite_dir: Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, Path) else v)] = (
         ".deer-flow/data"
     )
@@ -124,6 +136,7 @@ class DatabaseConfig(_Section):
             "snapshot_frequency": self.checkpoint_delta.snapshot_frequency,
             "compact": self.checkpoint_compact,
             "timeout": self.checkpoint_timeout,
+            "retention": Retention(**dict(self.checkpoint_retention)),
             **overrides,
         }
         if "cache" in overrides:
@@ -252,4 +265,5 @@ def _section(model: type[_S], name: str, document: Mapping[str, Any], where: str
         first = error.errors()[0]
         key = ".".join((name, *map(str, first["loc"])))
         found = f", not {first['input']!r}" if re.fullmatch(r"[\w .+-]{1,40}", str(first["input"])) else ""
+        found = "" if "; not " in first["msg"] else found
         raise SettingError(f"{where}{key}: {first['msg'].removeprefix('Value error, ')}{found}") from None

@@ -236,6 +236,10 @@ class Store(ABC):
         May raise `ThreadLocked`.
         """
 
+    def for_background(self) -> "Store":
+        """This store, or if it has only the caller's connection, another whose transactions stay out of theirs."""
+        return self
+
     def pool_stats(self) -> dict[str, int] | None:
         """The counters of the connection pool, by psycopg's names, or None if the store uses no pool."""
         return None

@@ -1,8 +1,6 @@
 """The commands that change or delete threads."""
 
-import re
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import Annotated
 
 from typer import Option
@@ -13,9 +11,8 @@ from delta_savers.cli.output import counted
 from delta_savers.cli.session import Change, Exit, Where, fail, is_address, parse_where
 from delta_savers.lifecycle.bulk import ThreadResult
 from delta_savers.model.errors import SettingError
+from delta_savers.model.options import parse_duration
 from delta_savers.savers.base import DeltaSaver
-
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
 def _finish(session: Change, saver: DeltaSaver, results: Sequence[ThreadResult], verb: str) -> None:
@@ -81,9 +78,7 @@ def expire(
 ) -> None:
     """Delete the threads that have been idle for longer than --older-than."""
     session.no_threads()
-    if not (age := re.fullmatch(r"(\d{1,7}(?:\.\d+)?) ?([smhdw])", older_than.strip())):
-        raise SettingError(f"--older-than takes a number and s, m, h, d or w, such as 30d; not {older_than!r}")
-    idle, wanted = timedelta(**{_UNITS[age[2]]: float(age[1])}), parse_where(where)
+    idle, wanted = parse_duration("--older-than", older_than), parse_where(where)
 
     def expired(saver: DeltaSaver, dry_run: bool) -> list[str]:
         return saver.expire(idle, where=wanted, keep_interrupted=keep_interrupted, dry_run=dry_run, track=output.track)

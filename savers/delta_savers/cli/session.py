@@ -114,7 +114,7 @@ class Session:
         elif not (self.config and writing):
             options["cache"] = None
         if self._database is None:
-            saver = config_file.load(self.config or "").open(**options)
+            saver = config_file.load(self.config or "").open(retention=None, **options)
         elif scheme_of(self._database):
             saver = open_saver(self._database, schema=self.schema, **options)
         elif re.search("password=|:.*@", self._database):

@@ -112,7 +112,7 @@ class Rewriter:
     def _encoded(self, encode: Callable[[Pack], T]) -> T:
         if not self._index:
             return encode(None)
-        encoded, batch = packer.packed(self._index, self._reader.codec.encrypt, encode)
+        encoded, batch = packer.packed(self._index, self._reader.codec.encrypt, encode, gather=True)
         if batch.new:
             self._pieces += batch.new
             self._waiting_bytes += sum(len(piece[3]) for piece in batch.new)

@@ -118,6 +118,15 @@ class Runs:
             return None
         return runs.get((identity[1], key.thread_id, key.ns))
 
+    def drop(self, config: RunnableConfig, key: Key) -> None:
+        if identity := run_identity(config):
+            self._runs.get(identity[0], {}).pop((identity[1], key.thread_id, key.ns), None)
+
+    def positions(self) -> set[Key]:
+        """The checkpoint that each live run is building on. Another thread may call this."""
+        live = (self._runs.get(identity, {}) for ref in self._runs.keyrefs() if (identity := ref()))
+        return {Key(thread_id, ns, run.saved) for runs in live for (_, thread_id, ns), run in runs.copy().items()}
+
     def start_update(self, config: RunnableConfig, key: Key, is_full: bool) -> Key:
         """Call this for a read that is not a run's. Returns the key to give to the caller."""
         if not is_from_graph(config):

@@ -47,7 +47,8 @@ def visible_keys(reader: Reader) -> list[Key]:
     return [key for key in keys if key not in hidden_keys]
 
 
-def doomed_by_prune(reader: Reader, keep_last: int) -> set[Key]:
+def doomed_by_prune(reader: Reader, keep_last: int, in_use: Collection[Key] = ()) -> set[Key]:
+    """Those `in_use` are kept too, with the subgraph calls that they made."""
     visible = visible_keys(reader)
     by_ns: dict[str, list[Key]] = defaultdict(list)
     for key in visible:
@@ -61,9 +62,12 @@ def doomed_by_prune(reader: Reader, keep_last: int) -> set[Key]:
         caller = Key(reader.thread_id, ns, (json.loads(row.metadata).get("parents") or {}).get(ns) or "")
         # A caller that is newer than all that are stored is not saved yet.
         superseded = caller.id and ns in by_ns and caller < by_ns[ns][-1] and caller not in kept.get(ns, ())
-        if superseded or (ns in by_ns and ns not in kept):
+        # An exit-durability run makes calls from checkpoints that it never saves.
+        unsaved = any(key.ns == ns and key < caller for key in in_use) and caller not in by_ns.get(ns, ())
+        is_used = unsaved or caller in in_use or any(key.ns == row.key.ns for key in in_use)
+        if not is_used and (superseded or (ns in by_ns and ns not in kept)):
             del kept[row.key.ns]
-    return set(visible).difference(*kept.values())
+    return set(visible).difference(in_use, *kept.values())
 
 
 def _calling_namespace(ns: str) -> str:
@@ -79,6 +83,15 @@ def prune(reader: Reader, keep_last: int, dry_run: bool = False, reducers: Reduc
         _remove(reader, doomed, fold=True, reducers=reducers)
         _renew_pieces(reader)
     return len(doomed)
+
+
+def prune_part(reader: Reader, doomed: Collection[Key], limit: int) -> bool:
+    """Delete the newest `limit` of `doomed`, which leaves the older ones readable. Returns whether any are left."""
+    if doomed:
+        _remove(reader, set(sorted(doomed, key=lambda key: key.id)[-limit:]), fold=True)
+    if 0 < len(doomed) <= limit:
+        _renew_pieces(reader)
+    return len(doomed) > limit
 
 
 def delete_runs(reader: Reader, keys: Collection[Key]) -> None:

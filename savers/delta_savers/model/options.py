@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from datetime import timedelta
 from difflib import get_close_matches
 from typing import Any, TypedDict
 
@@ -14,6 +16,48 @@ DEFAULT_FREQUENCY = 10
 DEFAULT_POOL_SIZE = 10
 DEFAULT_TIMEOUT = 30.0
 _LONGEST_WAIT_SECONDS = 7 * 86400
+_LONGEST_AGE = timedelta(days=365_000)
+_UNITS = {"s": "second", "m": "minute", "h": "hour", "d": "day", "w": "week"}
+_UNIT_NAMES = {name: unit for letter, unit in _UNITS.items() for name in (letter, unit, f"{unit}s")}
+_UNIT_NAMES |= {"sec": "second", "min": "minute"}
+
+
+@dataclass(frozen=True)
+class Retention:
+    """What a saver deletes by itself, in the background. docs/retention.md has the details.
+
+    keep_last: How many checkpoints each namespace of a thread keeps.
+    idle: Delete a thread whose newest checkpoint is older than this.
+    keep_interrupted: Spare the idle threads that wait at an interrupt.
+    grace: The wait between finding something to delete and deleting it, in which workers mark what their runs use.
+    """
+
+    keep_last: int | None = None
+    idle: timedelta | None = None
+    _: KW_ONLY
+    keep_interrupted: bool = True
+    grace: timedelta = timedelta(seconds=10)
+
+    def __post_init__(self) -> None:
+        if self.keep_last is not None:
+            check_number("keep_last", self.keep_last)
+        if self.idle is not None:
+            _check_age("idle", self.idle, _LONGEST_AGE)
+        _check_age("grace", self.grace, timedelta(seconds=_LONGEST_WAIT_SECONDS))
+        check_flag("keep_interrupted", self.keep_interrupted)
+
+
+def _check_age(name: str, value: Any, longest: timedelta) -> None:
+    if not isinstance(value, timedelta) or not timedelta(0) < value <= longest:
+        raise SettingError(f"{name} must be a timedelta above zero and up to {longest.days:,} days, not {value!r}")
+
+
+def parse_duration(name: str, text: str) -> timedelta:
+    """A duration as people type it: `90m`, `1.5h`, `30 days`. A capital `M` is refused, as it may mean months."""
+    found = re.fullmatch(r"(\d{1,7}(?:\.\d+)?) *([A-Za-z]+)", text.strip())
+    if not found or found[2] == "M" or found[2].lower() not in _UNIT_NAMES:
+        raise SettingError(f"{name} takes a number and s, m, h, d or w, such as 30d; not {text!r}")
+    return timedelta(**{f"{_UNIT_NAMES[found[2].lower()]}s": float(found[1])})
 
 
 class Options(TypedDict, total=False):
@@ -25,6 +69,7 @@ class Options(TypedDict, total=False):
     compact: bool
     read_only: bool
     timeout: float
+    retention: Retention | None
 
 
 def check_names(options: Mapping[str, object]) -> None:
@@ -37,6 +82,13 @@ def check_seconds(name: str, value: Any) -> float:
     if type(value) not in (int, float) or not 0 < value <= _LONGEST_WAIT_SECONDS:
         raise SettingError(f"{name} must be a number of seconds above 0 and up to a week, not {value!r}")
     return float(value)
+
+
+def check_retention(retention: Any) -> Retention | None:
+    """None if it would delete nothing."""
+    if retention is not None and not isinstance(retention, Retention):
+        raise SettingError(f"retention must be a Retention or None, not {type(retention).__name__}")
+    return retention if retention and (retention.keep_last or retention.idle) else None
 
 
 def check_mode(mode: Any) -> Mode:

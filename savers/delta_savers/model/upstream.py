@@ -36,6 +36,7 @@ else:
     )
 
 _NO_RUN = Runtime().stream_writer
+_ENTER_LOOP, _AENTER_LOOP = _loop.SyncPregelLoop.__enter__.__code__, _loop.AsyncPregelLoop.__aenter__.__code__
 
 MSGPACK_OPTIONS = jsonplus._option
 msgpack_default = jsonplus._msgpack_default
@@ -125,6 +126,19 @@ def run_identity(config: Mapping[str, Any]) -> tuple[Any, Any] | None:
     configurable = config.get("configurable") or {}
     writer = getattr(configurable.get(CONFIG_KEY_RUNTIME), "stream_writer", _NO_RUN)
     return None if writer is _NO_RUN else (writer, configurable.get(CONFIG_KEY_TASK_ID))
+
+
+def at_end_of_run(callback: Callable[[], None]) -> None:
+    """Call this during a run's first read. `callback` is called once the run has ended and stored all that it will.
+
+    LangGraph tells a saver nothing, and a finished run stays in a reference cycle until it is collected. So the run's
+    loop is found on the stack. It is not there if the read was moved to another thread, and then there is no call.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not _ENTER_LOOP and frame.f_code is not _AENTER_LOOP:
+        frame = frame.f_back
+    if frame:
+        frame.f_locals["self"].stack.callback(callback)
 
 
 def is_update_path(task_path: str) -> bool:

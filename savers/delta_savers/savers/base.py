@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from langchain_core.runnables import RunnableConfig
@@ -19,7 +20,8 @@ from langgraph.checkpoint.serde.base import SerializerProtocol, maybe_add_typed_
 from delta_cache import COUNTERS
 from delta_savers.engine.engine import Engine, Histories, Keeper
 from delta_savers.graph import attach
-from delta_savers.model.errors import CheckpointModeMismatchError
+from delta_savers.lifecycle.retention import Retainer
+from delta_savers.model.errors import CheckpointModeMismatchError, SettingError
 from delta_savers.model.marker import Mode
 from delta_savers.model.plans import Plan, arun, run
 from delta_savers.model.upstream import Transcript, TranscriptRef, with_signature
@@ -47,6 +49,7 @@ class DeltaSaver(Inspection, Moving):
     compact: Write the compact format, which the official savers cannot read.
     read_only: Never create, migrate or write.
     timeout: Seconds for which a call waits or retries before it raises `StorageError`. 30 by default.
+    retention: A `Retention`, to prune and expire threads in the background. Off by default.
     """
 
     def __init__(self, keeper: Keeper, settings: Settings, gated: bool = True) -> None:
@@ -54,6 +57,11 @@ class DeltaSaver(Inspection, Moving):
         self._settings = settings
         self._owns_cache = settings.made_cache
         self._gate = Gate(settings.mode if gated else None)
+        self._retainer: Retainer | None = None
+        if settings.retention and not settings.read_only:
+            if not isinstance(keeper, Engine):
+                raise SettingError("retention needs the database itself: give it to a saver from open_saver")
+            self._retainer = Retainer(keeper.database, settings.retention)
         described = self._described()
         self._monitor = Monitor({f"checkpoint.{name}": described[name] for name in ("backend", "mode")})
         logger.info("Checkpoint saver: %s", " ".join(f"{name}={value}" for name, value in described.items()))
@@ -76,6 +84,8 @@ class DeltaSaver(Inspection, Moving):
     @serde.setter
     def serde(self, serde: SerializerProtocol) -> None:
         self._keeper = self._keeper.with_serde(maybe_add_typed_methods(serde))
+        if self._retainer:
+            self._retainer.use(self._database("retention"))
 
     def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> Self:
         """A saver on the same data whose serializer may also build these classes."""
@@ -96,11 +106,15 @@ class DeltaSaver(Inspection, Moving):
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         """The checkpoint that `config` names, or its thread's latest if it has no `checkpoint_id`, or None."""
-        return run(self._monitor.call("get_tuple", shortcut.get_tuple(self._gate, self._keeper, config)))
+        return run(self._get_tuple(config))
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         """The async twin of `get_tuple`."""
-        return await arun(self._monitor.call("get_tuple", shortcut.get_tuple(self._gate, self._keeper, config)))
+        return await arun(self._get_tuple(config))
+
+    def _get_tuple(self, config: RunnableConfig) -> Plan[CheckpointTuple | None]:
+        read = partial(shortcut.get_tuple, self._gate, self._keeper, config)
+        return self._monitor.call("get_tuple", self._retainer.read(config, read) if self._retainer else read())
 
     def list(
         self,
@@ -159,7 +173,8 @@ class DeltaSaver(Inspection, Moving):
     def _put(
         self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata, versions: ChannelVersions
     ) -> Plan[RunnableConfig]:
-        return self._monitor.call("put", self._gate.put(self._keeper, config, checkpoint, metadata, versions))
+        plan = self._monitor.call("put", self._gate.put(self._keeper, config, checkpoint, metadata, versions))
+        return self._retainer.write(plan) if self._retainer else plan
 
     @with_signature
     def put_writes(
@@ -256,7 +271,9 @@ class DeltaSaver(Inspection, Moving):
         self._database("setup").store.setup()
 
     def close(self) -> None:
-        """Close the connections that this saver opened. Those that it was given stay open."""
+        """Stop retention, and close the connections that this saver opened. Those that it was given stay open."""
+        if self._retainer:
+            self._retainer.close()
         if self._owns_cache and self._settings.cache is not None:
             self._settings.cache.close()
         if isinstance(self._keeper, Engine):

@@ -14,9 +14,11 @@ from delta_savers.model.marker import Mode
 from delta_savers.model.options import (
     DEFAULT_TIMEOUT,
     Options,
+    Retention,
     check_flag,
     check_mode,
     check_names,
+    check_retention,
     check_seconds,
     resolve_cache,
 )
@@ -31,6 +33,7 @@ class Settings(NamedTuple):
     compact: bool = False
     read_only: bool = False
     timeout: float = DEFAULT_TIMEOUT
+    retention: Retention | None = None
 
     def engine(self, store: Store, serde: SerializerProtocol | None, kind: type[Engine] = Engine) -> Engine:
         return kind(Database(store, BaseCheckpointSaver(serde=serde).serde, self.cache), self.mode == "delta")
@@ -50,4 +53,5 @@ def checked(options: Options) -> Settings:
         check_flag("compact", options.get("compact", False)),
         check_flag("read_only", options.get("read_only", False)),
         check_seconds("timeout", options.get("timeout", DEFAULT_TIMEOUT)),
+        check_retention(options.get("retention")),
     )

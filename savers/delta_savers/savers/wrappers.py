@@ -16,7 +16,7 @@ from delta_savers.engine.engine import Keeper
 from delta_savers.model import freeze
 from delta_savers.model.errors import SettingError
 from delta_savers.model.marker import Mode
-from delta_savers.model.options import DEFAULT_POOL_SIZE, DEFAULT_TIMEOUT, resolve_cache
+from delta_savers.model.options import DEFAULT_POOL_SIZE, DEFAULT_TIMEOUT, Retention, resolve_cache
 from delta_savers.model.plans import Plan, call_method
 from delta_savers.savers import foreign_operations
 from delta_savers.savers.base import DeltaSaver
@@ -95,8 +95,17 @@ class GatedSaver(_Wrapper):
         cache: Cache | str | None = "memory",
         serde: SerializerProtocol | None = None,
         timeout: float = DEFAULT_TIMEOUT,
+        retention: Retention | None = None,
     ) -> None:
-        settings = checked({"mode": mode, "snapshot_frequency": snapshot_frequency, "cache": cache, "timeout": timeout})
+        settings = checked(
+            {
+                "mode": mode,
+                "snapshot_frequency": snapshot_frequency,
+                "cache": cache,
+                "timeout": timeout,
+                "retention": retention,
+            }
+        )
         super().__init__(inner, settings, gated=True)
         if serde is not None:
             self.serde = serde

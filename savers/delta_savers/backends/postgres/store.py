@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import psycopg
 from psycopg import AsyncConnection, Connection
+from psycopg.conninfo import make_conninfo
 from psycopg.errors import ConnectionTimeout, DeadlockDetected, SerializationFailure
 from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
 
@@ -269,6 +270,13 @@ class PostgresStore(Store):
             raise
         except psycopg.Error as error:
             raise storage_error(f"Postgres {self.location}: {self._scrubbed(error)}", type(error)) from None
+
+    def for_background(self) -> Store:
+        if self._driver.pooled:
+            return self
+        with self._errors(), self._driver.borrow(self.deadline()) as session:
+            url = make_conninfo(session.connection.info.dsn, password=session.connection.info.password or None)
+        return PostgresStore(url, self._tables.schema, 2, self.read_only, self.compact, self.timeout)
 
     def pool_stats(self) -> dict[str, int] | None:
         return self._driver.pool_stats()

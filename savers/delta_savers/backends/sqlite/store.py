@@ -99,7 +99,7 @@ class SqliteStore(Store):
 
         def commit(connection: sqlite3.Connection) -> list[Outcome]:
             tx = SqliteTx(connection, self._has_task_path)
-            if len(changes) == 1 and not changes[0].pieces.new and transactions.commits_each_statement(connection):
+            if len(changes) == 1 and not any(changes[0].pieces) and transactions.commits_each_statement(connection):
                 outcomes = store(tx)
             else:
                 outcomes = transactions.write(connection, partial(store, tx))
@@ -186,6 +186,14 @@ class SqliteStore(Store):
 
         self._require_ready()
         self._run(self.driver.writing, execute, self.deadline())
+
+    def for_background(self) -> Store:
+        if isinstance(self.driver, OwnConnections) or self.location == ":memory:":
+            return self
+        # A standing transaction can no longer write once another connection has.
+        if self._run(self.driver.reading, transactions.always_in_transaction, self.deadline()):
+            return self
+        return SqliteStore(self.location, self.read_only, self.compact, self.timeout)
 
     def close(self) -> None:
         self.driver.close()

@@ -17,7 +17,7 @@ def write(connection: sqlite3.Connection, work: Callable[[], T]) -> T:
             connection.execute("SAVEPOINT delta_savers")
             undo = ("ROLLBACK TO delta_savers", "RELEASE delta_savers")
         result = work()
-        if _always_in_transaction(connection):
+        if always_in_transaction(connection):
             connection.commit()  # which opens the next, as its owner expects
         elif connection.in_transaction:
             _try(connection, "COMMIT")
@@ -43,7 +43,7 @@ def commits_each_statement(connection: sqlite3.Connection) -> bool:
 @contextmanager
 def outside_any(connection: Any) -> Iterator[None]:
     """Leave the standing transaction of `autocommit=False`, for statements that cannot run in one."""
-    if switch := _always_in_transaction(connection):
+    if switch := always_in_transaction(connection):
         connection.autocommit = True
     try:
         yield
@@ -52,7 +52,7 @@ def outside_any(connection: Any) -> Iterator[None]:
             connection.autocommit = False
 
 
-def _always_in_transaction(connection: sqlite3.Connection) -> bool:
+def always_in_transaction(connection: sqlite3.Connection) -> bool:
     """Whether it was made with `autocommit=False`, which Python 3.12 added."""
     return getattr(connection, "autocommit", None) is False
 

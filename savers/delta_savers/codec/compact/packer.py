@@ -30,6 +30,8 @@ _PIECE_COST = 128
 _MAX_WASTE = 3
 _LONG_CONTENT = re.compile(rb"\xa7content(\xda..|\xdb....)", re.DOTALL)
 _CONTENT_WITHIN = 128
+# A shorter text compresses far better beside its neighbours than in a piece of its own.
+_MAX_GATHERED = 4096
 
 
 def unshared(blob: Blob) -> Packed:
@@ -38,17 +40,25 @@ def unshared(blob: Blob) -> Packed:
 
 
 def packed(
-    index: PieceIndex, encrypt: Callable[[Blob], Blob], encode: Callable[[Callable[[Blob], Packed]], T]
+    index: PieceIndex,
+    encrypt: Callable[[Blob], Blob],
+    encode: Callable[[Callable[[Blob], Packed]], T],
+    gather: bool = False,
 ) -> tuple[T, PieceBatch]:
-    """Have `encode` pack the values of one write. Store what it made with the batch, then tell `index.committed`."""
+    """Have `encode` pack the values of one write. Store what it made with the batch, then tell `index.committed`.
+
+    With `gather`, a long list that starts a chain keeps its short texts inline. That suits a rewrite, where the writes
+    that first held those texts are gone.
+    """
     with index.lock:
-        packer = _Packer(index, encrypt)
+        packer = _Packer(index, encrypt, gather)
         return encode(packer.pack), packer.batch()
 
 
 class _Packer:
-    def __init__(self, index: PieceIndex, encrypt: Callable[[Blob], Blob]) -> None:
+    def __init__(self, index: PieceIndex, encrypt: Callable[[Blob], Blob], gather: bool) -> None:
         self._index = index
+        self._gather = gather
         self._encrypt = encrypt
         self._used: set[Ref] = set()
 
@@ -146,7 +156,8 @@ class _Packer:
             weight += base.weight
         else:
             base, edits, weight = None, list(atoms), _PIECE_COST + size
-        packed = [self._atom(edit, depth + 1) if type(edit) is bytes else edit for edit in edits]
+        inline = _MAX_GATHERED if self._gather and not base and len(atoms) >= _LONG else 0
+        packed = [self._atom(e, depth + 1) if type(e) is bytes and len(e) >= inline else e for e in edits]
         ref = self._add(base.ref if base else None, weight, packed)
         self._index.add_list(Listing(ref, atoms, size, weight), base.ref if base and extends else None)
         return ref
