@@ -85,11 +85,11 @@ def prune(reader: Reader, keep_last: int, dry_run: bool = False, reducers: Reduc
     return len(doomed)
 
 
-def prune_part(reader: Reader, doomed: Collection[Key], limit: int) -> bool:
+def prune_part(reader: Reader, doomed: Collection[Key], limit: int, renew: bool) -> bool:
     """Delete the newest `limit` of `doomed`, which leaves the older ones readable. Returns whether any are left."""
     if doomed:
         _remove(reader, set(sorted(doomed, key=lambda key: key.id)[-limit:]), fold=True)
-    if 0 < len(doomed) <= limit:
+    if renew and 0 < len(doomed) <= limit:
         _renew_pieces(reader)
     return len(doomed) > limit
 

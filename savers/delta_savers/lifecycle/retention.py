@@ -17,7 +17,7 @@ from functools import partial
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 
-from delta_cache.process import PerProcess
+from delta_cache.process import PerProcess, unique
 from delta_savers.backends.store import Store
 from delta_savers.engine.database import Database
 from delta_savers.engine.reader import Reader
@@ -33,10 +33,11 @@ from delta_savers.model.upstream import at_end_of_run, run_identity
 logger = logging.getLogger("delta_savers")
 
 _BETWEEN_SWEEPS = timedelta(hours=1)
-# Seconds of rest for each second of work, in a worker that is serving runs and in one that is not.
+# Seconds of rest for each second of CPU time, in a worker that is serving runs and in one that is not.
 _REST_WHEN_BUSY, _REST_WHEN_QUIET = 50, 3
 # A transaction holds SQLite's one write lock, so a large prune is made in parts.
 _FEWEST_AT_ONCE, _PARTS = 64, 16
+_RENEW_ONE_IN = 16
 _CLOSE_SECONDS = 5.0
 
 
@@ -173,10 +174,10 @@ class _Worker:
     @contextmanager
     def _paced(self) -> Iterator[None]:
         """The rest has a limit, so that a worker that writes faster than it deletes works harder and catches up."""
-        start = time.monotonic()
+        start = time.thread_time()
         yield
         factor = _REST_WHEN_BUSY if self.written or self.leases.positions else _REST_WHEN_QUIET
-        self.stopped.wait(min(factor * (time.monotonic() - start), self._grace))
+        self.stopped.wait(min(factor * (time.thread_time() - start), self._grace))
 
     def _sweep(self) -> tuple[list[str], list[str]]:
         """Among the next page of all threads, those that may be too long, and those that are idle."""
@@ -214,9 +215,10 @@ class _Worker:
         def part(reader: Reader) -> bool:
             if in_use := leases.in_use(self.database, reader):
                 self.written[thread_id] = None
-            return prune.prune_part(
-                reader, prune.doomed_by_prune(reader, keep_last, in_use).intersection(doomed), at_once
-            )
+            unwanted = prune.doomed_by_prune(reader, keep_last, in_use)
+            # Renewing the pieces rewrites every survivor. Where many will soon go too, a later prune does it.
+            renew = len(unwanted.difference(doomed)) <= _FEWEST_AT_ONCE or not unique().randrange(_RENEW_ONE_IN)
+            return prune.prune_part(reader, unwanted.intersection(doomed), at_once, renew)
 
         start = time.monotonic()
         # The lock is left free for as long as it was held, so that other processes get it too.
