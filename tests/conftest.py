@@ -18,6 +18,7 @@ from tests.support.graphs import Awaited
 
 LONG = bool(os.environ.get("LONG_TESTS"))
 EFFORT = 10 if LONG else 1
+PARTITIONED = bool(os.environ.get("PARTITIONED_TABLES"))
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -34,6 +35,13 @@ def needs(package, release):
 def postgres_url():
     with servers.postgres_url() as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def own_postgres():
+    """A server that tests may stop or freeze."""
+    with servers.Postgres() as server:
+        yield server
 
 
 @pytest.fixture(scope="session")
@@ -55,7 +63,10 @@ def new_database(request, tmp_path):
             address = str(tmp_path / f"{uuid.uuid4().hex}.db")
             if kind == "postgres":
                 address, _ = stack.enter_context(servers.scratch_schema(request.getfixturevalue("postgres_url")))
-            return stack.enter_context(closing(Database(kind, address, compact, connection)))
+            database = stack.enter_context(closing(Database(kind, address, compact, connection)))
+            if kind == "postgres" and PARTITIONED:
+                database.partition()
+            return database
 
         yield new
 

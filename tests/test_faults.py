@@ -12,7 +12,6 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psycopg
 import pytest
 from langgraph.checkpoint.base import empty_checkpoint
 
@@ -23,12 +22,6 @@ from tests.support.databases import Database
 from tests.support.graphs import contents, echo, history, line, long_text, read, talk, thread
 from tests.support.relays import losing_commit_replies
 from tests.support.tripwires import tripwire
-
-
-@pytest.fixture(scope="module")
-def own_postgres():
-    with servers.Postgres() as server:
-        yield server
 
 
 @pytest.fixture
@@ -108,11 +101,9 @@ def test_an_operation_killed_after_it_changed_rows_happens_whole_or_not_at_all(d
 
 
 def end_connections(server):
-    with psycopg.connect(server.url, autocommit=True) as connection:
-        connection.execute(
-            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
-            "WHERE pid <> pg_backend_pid() AND datname = 'postgres'"
-        )
+    server.sql(
+        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE pid <> pg_backend_pid() AND datname = 'postgres'"
+    )
 
 
 def restart(server):

@@ -61,13 +61,28 @@ class Database:
         with closing(sqlite3.connect(self.address)) as connection, connection:
             return connection.execute(statement, parameters).fetchall()
 
+    def partition(self):
+        """Make the tables of an empty Postgres database, each hash-partitioned by `thread_id`."""
+        PostgresSaver(self.address, compact=self.compact).close()
+        for table in ("checkpoints", "checkpoint_blobs", "checkpoint_writes", *["delta_pieces"] * self.compact):
+            parts = "; ".join(
+                f"CREATE TABLE {table}_{n} PARTITION OF {table} FOR VALUES WITH (MODULUS 4, REMAINDER {n})"
+                for n in range(4)
+            )
+            self.sql(
+                f"ALTER TABLE {table} RENAME TO plain; "
+                f"CREATE TABLE {table} (LIKE plain INCLUDING ALL) PARTITION BY HASH (thread_id); "
+                f"DROP TABLE plain; {parts}"
+            )
+
     def dump(self):
         """Every row of every table that holds threads."""
         if self.kind == "memory":
             return copy.deepcopy(self._memory.threads)
         names = "SELECT name FROM sqlite_master WHERE type = 'table'"
         if self.kind == "postgres":
-            names = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"
+            names = """SELECT relname FROM pg_class
+                WHERE relnamespace = current_schema()::regnamespace AND relkind IN ('r', 'p') AND NOT relispartition"""
         tables = [name for (name,) in self.sql(names) if name != "checkpoint_migrations"]
         return {name: rows for name in tables if (rows := sorted(self.sql(f"SELECT * FROM {name}"), key=repr))}
 

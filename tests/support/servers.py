@@ -94,11 +94,35 @@ class Postgres(Server):
     stop_signal = signal.SIGINT
     user = "nobody" if os.geteuid() == 0 else None  # Postgres refuses to run as root
 
-    def __init__(self):
+    def __init__(self, standby_of=None):
         super().__init__()
         self.url = f"postgresql://postgres@127.0.0.1:{self.port}/postgres"
-        initdb = [binary("initdb"), "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "-N"]
-        subprocess.run(initdb, check=True, capture_output=True, cwd=self.folder, user=self.user)
+        make = [binary("initdb"), "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale"]
+        if standby_of:
+            make = [binary("pg_basebackup"), "-d", standby_of.url, "--write-recovery-conf", "--checkpoint=fast"]
+        subprocess.run([*make, "-D", "data", "-N"], check=True, capture_output=True, cwd=self.folder, user=self.user)
+
+    def sql(self, statement):
+        with psycopg.connect(self.url, autocommit=True) as connection:
+            cursor = connection.execute(statement)
+            return cursor.fetchall() if cursor.description else []
+
+    @contextmanager
+    def frozen(self, accepting=True):
+        """Stops the process of each client's connection. Unless `accepting`, new connections get no answer either."""
+        clients = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
+        pids = [pid for (pid,) in self.sql(clients)] + ([] if accepting else [self.process.pid])
+
+        def send(number):
+            for pid in pids:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+
+        send(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            send(signal.SIGCONT)
 
     def command(self):
         return [binary("postgres"), "-D", "data", "-p", str(self.port), "-h", "127.0.0.1", "-k", "", "-N", "200"]

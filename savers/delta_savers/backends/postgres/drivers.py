@@ -4,23 +4,24 @@ Every driver is called from a thread that may block. The async one hands each ro
 """
 
 import asyncio
-import os
+import concurrent.futures
 import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, asynccontextmanager, closing, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from psycopg import AsyncConnection, Connection, InterfaceError
+from psycopg import AsyncConnection, Connection, InterfaceError, OperationalError
 from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
 
 from delta_cache.process import PerProcess
-from delta_savers.backends.postgres import sessions
+from delta_savers.backends.postgres import sessions, urls
+from delta_savers.backends.postgres.pool import Pool
 from delta_savers.backends.postgres.sessions import AnyConnection, ConnectionLost, Statement
-from delta_savers.model.errors import storage_error
+from delta_savers.model.errors import StorageError, storage_error
 from delta_savers.model.plans import Workers
 
 T = TypeVar("T")
@@ -73,19 +74,8 @@ def _session(connection: Connection[Any]) -> Iterator[Session]:
         yield Session(connection, partial(sessions.run, connection))
 
 
+# A connection has one transaction, so all the savers that are given it must take one lock.
 _connection_locks: weakref.WeakKeyDictionary[AnyConnection, Any] = weakref.WeakKeyDictionary()
-
-
-@contextmanager
-def _only_user_of(connection: AnyConnection, deadline: float) -> Iterator[None]:
-    """A connection has one transaction, so all the savers that are given it must take one lock."""
-    lock = _connection_locks[connection]
-    if not lock.acquire(timeout=_left(deadline)):
-        raise PoolTimeout("the connection is in use")
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 class SyncConnection(Driver):
@@ -93,18 +83,23 @@ class SyncConnection(Driver):
 
     def __init__(self, connection: Connection[Any], lock: Any = None) -> None:
         self._connection = connection
-        _connection_locks.setdefault(connection, lock or threading.RLock())
+        self._lock = _connection_locks.setdefault(connection, lock or threading.RLock())
 
     @contextmanager
     def borrow(self, deadline: float) -> Iterator[Session]:
-        with _only_user_of(self._connection, deadline), _session(self._connection) as session:
-            yield session
+        if not self._lock.acquire(timeout=_left(deadline)):
+            raise PoolTimeout("the connection is in use")
+        try:
+            with _session(self._connection) as session:
+                yield session
+        finally:
+            self._lock.release()
 
 
 class SyncPool(Driver):
     pooled = True
 
-    def __init__(self, pool: Callable[[], ConnectionPool[Any]]) -> None:
+    def __init__(self, pool: Callable[[], ConnectionPool[Any] | Pool]) -> None:
         self._pool = pool
 
     def pool_stats(self) -> dict[str, int]:
@@ -128,33 +123,38 @@ class OwnPool(SyncPool):
     """It is a sync pool, so that it serves any number of event loops. Each process opens its own on first use."""
 
     def __init__(self, parameters: dict[str, Any], size: int) -> None:
-        self._parameters = {**parameters, "autocommit": True}
-        self._size = size
-        self._pools = PerProcess(self._open)
+        self._parameters = parameters
+        self._pools = PerProcess(partial(Pool, partial(_reconnect, parameters), size))
+        weakref.finalize(self, _close_pool, self._pools)
         super().__init__(self._pools)
-
-    def _open(self) -> ConnectionPool[Any]:
-        pool: ConnectionPool[Any] = ConnectionPool(kwargs=self._parameters, min_size=1, max_size=self._size, open=True)
-        weakref.finalize(self, _close_pool, pool, os.getpid())
-        return pool
 
     @contextmanager
     def borrow_for_setup(self, deadline: float) -> Iterator[Session]:
-        """Not from the pool, which would hide why a connection fails."""
-        with Connection.connect(**self._parameters) as connection, _session(connection) as session:
+        """Not from the pool, so that a wrong address or password is an error at once."""
+        with closing(_connect(self._parameters, _left(deadline))) as connection, _session(connection) as session:
             yield session
 
     def pool_stats(self) -> dict[str, int]:
         return pool.get_stats() if (pool := self._pools.peek()) else {"pool_max": self._size}
 
     def close(self) -> None:
-        if pool := self._pools.take():
-            pool.close()
+        _close_pool(self._pools)
 
 
-def _close_pool(pool: ConnectionPool[Any], owner: int) -> None:
-    if os.getpid() == owner:
-        pool.close(timeout=1.0)
+def _connect(parameters: dict[str, Any], seconds: float) -> Connection[Any]:
+    return Connection.connect(**urls.connecting_within(parameters, seconds), autocommit=True)
+
+
+def _reconnect(parameters: dict[str, Any], seconds: float) -> Connection[Any]:
+    try:
+        return _connect(parameters, seconds)
+    except OperationalError as error:
+        raise ConnectionLost(error) from None
+
+
+def _close_pool(pools: PerProcess[Pool]) -> None:
+    if pool := pools.take():
+        pool.close()
 
 
 class AsyncDriver(Driver):
@@ -165,7 +165,7 @@ class AsyncDriver(Driver):
         self._workers = workers
         self.pooled = isinstance(source, AsyncConnectionPool)
         if isinstance(source, AsyncConnection):
-            _connection_locks.setdefault(source, threading.RLock())
+            _connection_locks.setdefault(source, asyncio.Lock())
         with suppress(RuntimeError):  # built outside a loop, it learns which at its first async call
             workers.running_loop()
 
@@ -187,51 +187,87 @@ class AsyncDriver(Driver):
             async with self._connection(deadline) as connection:
                 return await sessions.arun(connection, statements, prepare, deadline)
 
-        return self._on_loop(round_trip) if self.pooled else super().run(statements, prepare, deadline)
+        self.require_may_block()
+        return self._on_loop(round_trip(), deadline)
 
     @contextmanager
     def borrow(self, deadline: float) -> Iterator[Session]:
-        self.require_may_block()
-        with self._alone(deadline):
-            borrowing = self._connection(deadline)
-            connection = self._on_loop(borrowing.__aenter__)
-            try:
-                yield Session(connection, lambda *args: self._on_loop(partial(sessions.arun, connection, *args)))
-            except BaseException as error:
-                self._on_loop(partial(borrowing.__aexit__, type(error), error, error.__traceback__))
-                raise
-            self._on_loop(partial(borrowing.__aexit__, None, None, None))
+        def run(statements: Sequence[Statement], prepare: bool, deadline: float) -> list[Any]:
+            return self._on_loop(sessions.arun(connection, statements, prepare, deadline), deadline)
 
-    def _alone(self, deadline: float) -> AbstractContextManager[None]:
-        return _only_user_of(self._source, deadline) if isinstance(self._source, AsyncConnection) else nullcontext()
+        self.require_may_block()
+        borrowing = self._connection(deadline)
+        connection = self._on_loop(borrowing.__aenter__(), deadline)
+        lost = None
+        try:
+            yield Session(connection, run)
+        except ConnectionLost as error:
+            lost = error
+            raise
+        finally:
+            with suppress(StorageError):  # a loop that is held up will get to it
+                self._on_loop(borrowing.__aexit__(type(lost) if lost else None, lost, None), time.monotonic())
 
     @asynccontextmanager
     async def _connection(self, deadline: float) -> AsyncIterator[AsyncConnection[Any]]:
+        if time.monotonic() > deadline:  # the caller has given up, so nothing may be sent for it now
+            raise PoolTimeout("the event loop was held up")
         source = self._source
-        connection = await source.getconn(_left(deadline)) if isinstance(source, AsyncConnectionPool) else source
-        try:
-            async with sessions.aautocommit(connection):
-                yield connection
-        except ConnectionLost:
-            if self.pooled:
-                await connection.close()
-            raise
-        finally:
-            if isinstance(source, AsyncConnectionPool):
-                await source.putconn(connection)
-
-    def _on_loop(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        self.require_may_block()
-        assert self._workers.loop is not None
-        future = asyncio.run_coroutine_threadsafe(start(), loop := self._workers.loop)
-        while True:
+        borrowing = _alone_on(source, deadline) if isinstance(source, AsyncConnection) else _from_pool(source, deadline)
+        async with borrowing as connection, sessions.aautocommit(connection):
+            in_callers_transaction = sessions.in_transaction(connection)
             try:
-                return future.result(_LOOP_CHECK_SECONDS)
-            except TimeoutError:
-                if future.done():
-                    return future.result()
-                if not loop.is_running():
-                    raise _misuse("the event loop of its async connection stopped during the call") from None
+                yield connection
+            except (GeneratorExit, asyncio.CancelledError):
+                # The loop is ending. A transaction of ours that stayed open would later be taken for the caller's.
+                if sessions.in_transaction(connection) and not in_callers_transaction:
+                    await connection.rollback()
+                raise
+
+    def _on_loop(self, call: Coroutine[Any, Any, T], deadline: float) -> T:
+        """If the loop is held up or stopped, this raises, and the call stays in the loop's queue."""
+        loop = self._workers.loop
+        assert loop is not None
+        try:
+            future = asyncio.run_coroutine_threadsafe(call, loop)
+        except RuntimeError:
+            call.close()
+            raise _misuse("the event loop of its async connection was closed during the call") from None
+        while True:
+            with suppress(TimeoutError, concurrent.futures.CancelledError):
+                future.exception(_LOOP_CHECK_SECONDS)
+            if future.done() and not future.cancelled():
+                return future.result()
+            if future.cancelled() or not loop.is_running():
+                raise _misuse("the event loop of its async connection stopped during the call")
+            if time.monotonic() > deadline + _LOOP_CHECK_SECONDS:
+                raise _misuse("its async connection, or that connection's event loop, was held up for all of timeout=")
+
+
+@asynccontextmanager
+async def _from_pool(pool: AsyncConnectionPool[Any], deadline: float) -> AsyncIterator[AsyncConnection[Any]]:
+    connection = await pool.getconn(_left(deadline))
+    try:
+        yield connection
+    except ConnectionLost:
+        await connection.close()
+        raise
+    finally:
+        await pool.putconn(connection)
+
+
+@asynccontextmanager
+async def _alone_on(connection: AsyncConnection[Any], deadline: float) -> AsyncIterator[AsyncConnection[Any]]:
+    lock = _connection_locks[connection]
+    try:
+        async with asyncio.timeout(_left(deadline)):
+            await lock.acquire()
+    except TimeoutError:
+        raise PoolTimeout("the connection is in use") from None
+    try:
+        yield connection
+    finally:
+        lock.release()
 
 
 def _misuse(reason: str) -> Exception:

@@ -1,6 +1,5 @@
 """The Postgres store: set-up, transactions, and trying again after a lost connection."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +18,7 @@ from delta_savers.backends.commits import Change, Outcome
 from delta_savers.backends.postgres import drivers, locks, schema, urls
 from delta_savers.backends.postgres.batches import Batch
 from delta_savers.backends.postgres.drivers import Driver, Session
+from delta_savers.backends.postgres.outages import Outages
 from delta_savers.backends.postgres.sessions import ConnectionLost, Statement, in_transaction
 from delta_savers.backends.postgres.tx import PostgresTx, Tables
 from delta_savers.backends.sql import PIECES
@@ -27,8 +27,6 @@ from delta_savers.model.errors import SettingError, StorageError, ThreadConflict
 from delta_savers.model.plans import Plan, pauses
 
 T = TypeVar("T")
-
-logger = logging.getLogger("delta_savers")
 
 # Building the official indexes on a large old database can take far longer than any call should.
 _MIGRATION_SECONDS = 3600.0
@@ -44,6 +42,7 @@ class _Unconfirmed(NamedTuple):
     transaction_id: int
     server_started: str
     result: Any
+    deadline: float
 
 
 class PostgresStore(Store):
@@ -68,8 +67,7 @@ class PostgresStore(Store):
         self._schema_given = bool(schema_name)
         self._setting_up = PerProcess(threading.Lock)
         self._prepare = self._lz4 = False
-        self._outage: list[float] = []
-        """When the present outage began, if there is one."""
+        self._outages = PerProcess(Outages)
         if isinstance(target, str | Connection) or (isinstance(target, ConnectionPool) and not target.closed):
             self.setup()
 
@@ -183,13 +181,21 @@ class PostgresStore(Store):
                     answers = [tx.sql(lock, locks.lock_id(self._tables.schema, name))[0] for name in thread_ids]
                     # Leaving by an exception would roll back, at which psycopg drops its prepared statements.
                     if locked := all(answer[0] for answer in answers):
-                        unconfirmed = _Unconfirmed(answers[0][1], answers[0][2], result := work(tx))
+                        result = work(tx)
+                        unconfirmed = _Unconfirmed(answers[0][1], answers[0][2], result, self.deadline())
             if not locked:
                 raise ThreadLocked
             return result
 
         self._require_ready()
         with self._errors():
+            try:
+                return self._retrying(attempt, deadline)
+            except StorageError:
+                if not unconfirmed or time.monotonic() > unconfirmed.deadline:
+                    raise
+            # The work itself used up the time. Finding out what became of its COMMIT has a timeout of its own.
+            deadline = unconfirmed.deadline
             return self._retrying(attempt, deadline)
 
     def _write_in_callers_transaction(self, session: Session, thread_ids: Sequence[str], work: Callable[[Tx], T]) -> T:
@@ -228,36 +234,27 @@ class PostgresStore(Store):
 
     def _retrying(self, attempt: Callable[[], T], deadline: float) -> T:
         """Every write can be repeated safely, so a lost connection means trying again, whatever it committed."""
-        cause: psycopg.Error | None = None
-        for pause in pauses(deadline):
-            try:
-                result = attempt()
-            except ConnectionLost as lost:
-                if not self._driver.pooled and time.monotonic() < deadline:
-                    raise lost.error from None
-                self._note_outage(cause := lost.error)
-            except (PoolTimeout, ConnectionTimeout) as error:
-                self._note_outage(cause := cause or error)
-            except DeadlockDetected as error:
-                cause = error
-            else:
-                self._note_recovery()
-                return result
-            self.retries += 1
-            time.sleep(pause)
-        raise self.timed_out(f"the server ({self._scrubbed(cause)})" if cause else "the server")
-
-    def _note_outage(self, error: psycopg.Error) -> None:
-        self._outage.append(began := time.monotonic())
-        if self._outage[:1] == [began]:
-            logger.warning("Postgres %s is not answering; retrying: %s", self.location, self._scrubbed(error))
-        del self._outage[1:]
-
-    def _note_recovery(self) -> None:
-        if self._outage:
-            with suppress(IndexError):  # another thread saw it first
-                seconds = time.monotonic() - self._outage.pop()
-                logger.warning("Postgres %s is answering again, after %.1f s", self.location, seconds)
+        outages, answered, cause = self._outages(), False, ""
+        try:
+            for pause in pauses(deadline):
+                try:
+                    result, answered = attempt(), True
+                    return result
+                except ConnectionLost as lost:
+                    if not self._driver.pooled and time.monotonic() < deadline:
+                        raise lost.error from None
+                    # Past the deadline it was we who ended the connection, and libpq would blame the server.
+                    cause = self._scrubbed(lost.error) if time.monotonic() < deadline else cause or "no reply"
+                    outages.failed(self.location, cause)
+                except (PoolTimeout, ConnectionTimeout) as error:
+                    outages.failed(self.location, cause := cause or self._scrubbed(error))
+                except DeadlockDetected as error:
+                    cause = self._scrubbed(error)
+                self.retries += 1
+                time.sleep(pause)
+        finally:
+            outages.finished(self.location, answered)
+        raise self.timed_out(f"the server ({cause})" if cause else "the server")
 
     def _scrubbed(self, error: BaseException) -> str:
         return urls.scrubbed(error, self.parameters.get("password"))

@@ -40,16 +40,25 @@ def parse(url: str, read_only: bool, timeout: float) -> dict[str, str]:
         raise SettingError(f"The Postgres URL is not valid: {cause}") from None
     if not re.fullmatch(r"[\d,]*", str(parameters.get("port", ""))):
         raise SettingError("The Postgres URL is not valid: its port is not a number")
-    return {key: str(value) for key, value in (_defaults(parameters, read_only, timeout) | parameters).items()}
+    parameters = _defaults(parameters, read_only, timeout) | parameters
+    if not re.fullmatch(r"-?\d+(\.\d*)?", str(parameters["connect_timeout"]).strip()):
+        raise SettingError("connect_timeout, in the Postgres URL or in PGCONNECT_TIMEOUT, is not a number")
+    return {key: str(value) for key, value in parameters.items()}
+
+
+def connecting_within(parameters: Mapping[str, str], seconds: float) -> dict[str, Any]:
+    """The parameters for an attempt to connect that has only `seconds` left. To libpq, zero means no limit."""
+    given, left = int(float(parameters["connect_timeout"])), max(math.ceil(seconds), 1)
+    return {**parameters, "connect_timeout": min(given, left) if given > 0 else left}
 
 
 def _defaults(given: Mapping[str, Any], read_only: bool, timeout: float) -> dict[str, Any]:
     """Ours give way to libpq's environment variables, as they do to the URL."""
     defaults: dict[str, Any] = dict(_KEEPALIVES)
     hosts = str(given.get("host") or os.environ.get("PGHOST", "")).count(",") + 1
-    if "PGCONNECT_TIMEOUT" not in os.environ:
-        # It applies to each host. One that is down must leave time for the others, and for a second round.
-        defaults["connect_timeout"] = math.ceil(timeout if hosts == 1 else min(timeout / hosts / 2, 5))
+    # It applies to each host. One that is down must leave time for the others, and for a second round.
+    each_host = math.ceil(timeout if hosts == 1 else min(timeout / hosts / 2, 5))
+    defaults["connect_timeout"] = os.environ.get("PGCONNECT_TIMEOUT", each_host)
     if hosts > 1 and not read_only and "PGTARGETSESSIONATTRS" not in os.environ:
         defaults["target_session_attrs"] = "read-write"
     return defaults

@@ -7,12 +7,14 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import aiosqlite
 
 from delta_cache.process import PerProcess
+from delta_savers.backends.sqlite import transactions
 
 T = TypeVar("T")
 
@@ -45,6 +47,13 @@ def holding(lock: Any, deadline: float) -> Iterator[None]:
         lock.release()
 
 
+def _by_deadline(work: Work[T], connection: sqlite3.Connection, deadline: float) -> T:
+    """The caller's connection may be one that waits for a lock longer than the saver may."""
+    milliseconds = max(int(1000 * (deadline - time.monotonic())), 0)
+    with transactions.pragma(connection, "busy_timeout", milliseconds, at_most=True):
+        return work(connection)
+
+
 class OneConnection(Driver):
     """One connection for everything: the caller's own, or a database that lives in memory."""
 
@@ -55,7 +64,7 @@ class OneConnection(Driver):
 
     def writing(self, work: Work[T], deadline: float) -> T:
         with holding(self.lock, deadline):
-            return work(self.connection)
+            return work(self.connection) if self._owned else _by_deadline(work, self.connection, deadline)
 
     def close(self) -> None:
         if self._owned:
@@ -94,14 +103,26 @@ class Aiosqlite(Driver):
         self._lock = threading.Lock()
 
     def writing(self, work: Work[T], deadline: float) -> T:
+        def unless_withdrawn(connection: sqlite3.Connection) -> Any:
+            return turn.set_running_or_notify_cancel() and _by_deadline(once.pop(), connection, deadline)
+
+        once = [work]  # aiosqlite keeps its last function, which must not keep the saver
+        turn: Future[None] = Future()
         with holding(self._lock, deadline):
-            return asyncio.run_coroutine_threadsafe(self._on_its_thread(work), _loop()).result()
+            done: Future[T] = asyncio.run_coroutine_threadsafe(self._on_its_thread(unless_withdrawn), _loop())
+            # The caller's own statements may keep the thread busy. Work that has begun is waited for.
+            if wait([done], deadline - time.monotonic()).not_done and turn.cancel():
+                raise ConnectionInUse
+            try:
+                return done.result()
+            except (ValueError, RuntimeError):  # from aiosqlite, if the work never began
+                if turn.running():
+                    raise
+                raise sqlite3.ProgrammingError("Cannot operate on a closed database.") from None
 
     async def _on_its_thread(self, work: Work[T]) -> T:
         connection = self.connection
-        if not connection._running:
-            raise sqlite3.ProgrammingError("Cannot operate on a closed database.")
-        if connection._connection is None:  # `aiosqlite.connect(...)` was passed in without being awaited
+        if connection._running and connection._connection is None:  # `aiosqlite.connect(...)` was never awaited
             await connection
         result: T = await connection._execute(work, connection._connection)
         return result

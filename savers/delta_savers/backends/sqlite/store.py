@@ -123,7 +123,7 @@ class SqliteStore(Store):
     def write(self, thread_ids: Sequence[str], work: Callable[[Tx], T], deadline: float) -> T:
         def locked(connection: sqlite3.Connection) -> T:
             # A caller's connection may be one that leaves deleted rows in the file's free space.
-            with _pragma(connection, "secure_delete", 1):
+            with transactions.pragma(connection, "secure_delete", 1):
                 return transactions.write(connection, partial(work, self._tx(connection)))
 
         self._require_ready()
@@ -134,18 +134,20 @@ class SqliteStore(Store):
 
     def _run(self, use: Callable[[Work[T], float], T], work: Work[T], deadline: float) -> T:
         """Run `work` on a connection, and again for as long as another process has the database locked."""
+        waiting_for = "another writer (database is locked)"
         with self._errors():
             for pause in pauses(deadline):
                 try:
                     return use(work, deadline)
                 except drivers.ConnectionInUse:
+                    waiting_for = "its connection, which is in use"
                     break
                 except sqlite3.OperationalError as error:
                     if not _is_busy(error):
                         raise
                 self.retries += 1
                 time.sleep(pause)
-        raise self.timed_out("another writer (database is locked)")
+        raise self.timed_out(waiting_for)
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -234,17 +236,6 @@ def _empty_wal(connection: sqlite3.Connection) -> None:
     with (
         suppress(sqlite3.OperationalError),
         transactions.outside_any(connection),
-        _pragma(connection, "busy_timeout", _BUSY_MILLISECONDS),
+        transactions.pragma(connection, "busy_timeout", _BUSY_MILLISECONDS),
     ):
         connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-
-
-@contextmanager
-def _pragma(connection: sqlite3.Connection, name: str, value: int) -> Iterator[None]:
-    tx = SqliteTx(connection, True)
-    ((before,),) = tx.sql(f"PRAGMA {name}")
-    tx.sql(f"PRAGMA {name} = {value}")
-    try:
-        yield
-    finally:
-        tx.sql(f"PRAGMA {name} = {'FAST' if (name, before) == ('secure_delete', 2) else before}")

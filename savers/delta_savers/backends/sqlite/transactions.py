@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from delta_savers.backends.sqlite.tx import SqliteTx
+
 T = TypeVar("T")
 
 
@@ -50,6 +52,20 @@ def outside_any(connection: Any) -> Iterator[None]:
     finally:
         if switch:
             connection.autocommit = False
+
+
+@contextmanager
+def pragma(connection: sqlite3.Connection, name: str, value: int, at_most: bool = False) -> Iterator[None]:
+    """Change a setting for a while. With `at_most`, only lower it."""
+    tx = SqliteTx(connection, True)
+    ((before,),) = tx.sql(f"PRAGMA {name}")
+    if change := before > value if at_most else before != value:
+        connection.execute(f"PRAGMA {name} = {value}").fetchall()
+    try:
+        yield
+    finally:
+        if change:
+            tx.sql(f"PRAGMA {name} = {'FAST' if (name, before) == ('secure_delete', 2) else before}")
 
 
 def always_in_transaction(connection: sqlite3.Connection) -> bool:

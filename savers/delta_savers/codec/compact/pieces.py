@@ -17,7 +17,7 @@ Parts = list[Any]
 _MAX_LISTS = 48
 _MAX_TEXT_BYTES = 48 * 2**20
 _TEXT_OVERHEAD = 250
-_LARGE_TEXT_BYTES = 2**20
+_LARGE_TEXT_BYTES = 2**16
 
 
 class Packed(NamedTuple):
@@ -87,8 +87,10 @@ class PieceIndex:
     def add_texts(self, texts: dict[Ref, bytes]) -> None:
         for ref, text in texts.items():
             if ref not in self.texts:
-                self.texts[ref], self._text_refs[_text_name(text)] = text, ref
-                self._text_bytes += len(text) + _TEXT_OVERHEAD
+                self._text_refs[_text_name(text)] = ref
+                if len(text) <= _MAX_TEXT_BYTES // 2:  # or it would push out all the rest
+                    self.texts[ref] = text
+                    self._text_bytes += len(text) + _TEXT_OVERHEAD
         while self._text_bytes > _MAX_TEXT_BYTES:
             oldest = self.texts.pop(next(iter(self.texts)))
             if len(oldest) < _LARGE_TEXT_BYTES:
