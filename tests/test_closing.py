@@ -31,11 +31,8 @@ async def made(database, kind, stack, **options):
 
 
 def test_a_saver_that_is_dropped_is_collected_with_its_threads_and_connections(new_database):
-    databases, stack, before = (
-        {store: new_database(store) for store in ON_DISK},
-        AsyncExitStack(),
-        threading.enumerate(),
-    )
+    databases = {store: new_database(store) for store in ON_DISK}
+    stack, before = AsyncExitStack(), threading.enumerate()
     ((name,),) = databases["postgres"].sql("SELECT current_schema()")
     databases["postgres"].address += f" application_name={name}"
     savers = [on_loop(made(databases[store], kind, stack)) for store, kind in EVERY_KIND]

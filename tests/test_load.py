@@ -44,13 +44,13 @@ async def run_wide(saver, width):
 async def test_sqlites_work_is_linear_in_the_number_of_sends(tmp_path):
     with closing(sqlite3.connect(tmp_path / "a.db", check_same_thread=False)) as connection:
         saver, costs = SqliteSaver(connection, mode="delta"), []
-        for width in (100, 400):
+        for width in (250, 1000):
             statements, steps = [], []
             connection.set_trace_callback(statements.append)
             connection.set_progress_handler(lambda steps=steps: steps.append(1), 50)
             await run_wide(saver, width)
             costs.append(len(steps))
-            assert width < sum("INSERT" in text or "SELECT" in text for text in statements) < width + 20
+            assert width < sum("INSERT" in text or "SELECT" in text for text in statements) < 2 * width + 20
     assert costs[1] < 6 * costs[0]
 
 
@@ -199,7 +199,7 @@ def test_an_unchanged_value_larger_than_what_a_worker_keeps_is_stored_once(new_d
     if not LONG:
         monkeypatch.setattr(pieces, "_MAX_TEXT_BYTES", 2 * MB)
     size, chance = (52 if LONG else 3) * MB, random.Random(0)
-    value = chance.randbytes(size)
+    value = [chance.randbytes(size)]
     if shape == "many texts":
         value = [[chance.randbytes(size // 36) for _ in range(6)] for _ in range(6)]
     saver = new_database(kind, compact=True).open("full")

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import random
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import pytest
 from psycopg.conninfo import make_conninfo
 
 from delta_savers import PostgresSaver, SettingError, StorageError
-from tests.conftest import LONG
+from tests.conftest import EFFORT, LONG
 from tests.support import servers
 from tests.support.connections import CONNECTIONS
 from tests.support.databases import Database, internals
@@ -212,12 +213,12 @@ def test_a_long_operation_whose_commit_reply_is_lost(own_postgres, database, con
         assert connect("address", address, timeout=1).prune(["t"], strategy="delete") == 3 and lost == [0]
 
 
-def test_the_callers_default_pools_and_connections_behind_pgbouncer(own_postgres, database, compact):
+def test_the_callers_default_pools_and_connections_behind_pgbouncer(own_postgres, database):
     def work(kind):
-        with closing(Database("postgres", bouncer.url, compact, kind)) as pooled:
+        with closing(Database("postgres", bouncer.url, True, kind)) as pooled:
             app = (saver := pooled.open(schema=schema, cache=None)).attach(line(echo))
             said = talk(Awaited(app) if "async" in kind else app, 7, kind, words=long_text)
-            saver.repack(kind, not compact)
+            saver.repack(kind, compact=False)
             return saver.prune([kind]), read(app, kind) == said
 
     ((schema,),) = database.sql("SELECT current_schema()")
@@ -241,3 +242,18 @@ async def test_a_pool_keeps_to_its_size_and_closes_old_connections(database, con
     internals(saver).store._driver._pools().sweep()
     servers.wait_until(lambda: connections() == 0, "the connections to close")
     assert saver.get_tuple(thread()) is None
+
+
+@pytest.mark.parametrize("kind", POOLS)
+def test_connections_that_are_ended_at_any_moment_fail_no_write(database, connect, kind):
+    ((name,),) = database.sql("SELECT current_schema()")
+    saver, chance = connect(kind, f"{database.address} application_name={name}"), random.Random(0)
+    app = saver.attach(line(echo))
+    end = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = %s"
+    with ThreadPoolExecutor(1) as pool, psycopg.connect(database.address, autocommit=True) as killer:
+        for turn in range(8 * EFFORT):
+            talking = pool.submit(talk, app, 1, start=turn)
+            time.sleep(chance.uniform(0, 0.02))
+            killer.execute(end, [name])
+            said = talking.result()
+    assert said == read(database.open().attach(line(echo)))

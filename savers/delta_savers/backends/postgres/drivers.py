@@ -14,7 +14,8 @@ from contextlib import AbstractContextManager, asynccontextmanager, closing, con
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from psycopg import AsyncConnection, Connection, InterfaceError, OperationalError
+from psycopg import AsyncConnection, Connection, Error, InterfaceError, OperationalError
+from psycopg.pq import TransactionStatus
 from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
 
 from delta_cache.process import PerProcess
@@ -96,6 +97,18 @@ class SyncConnection(Driver):
             self._lock.release()
 
 
+@contextmanager
+def _lost_if_unusable(pooled: AnyConnection) -> Iterator[None]:
+    """A connection that the server ends in the middle of a pipeline can fail, and yet not count as closed."""
+    try:
+        yield
+    except Error as error:
+        stuck = pooled.info.transaction_status != TransactionStatus.IDLE or pooled.info.pipeline_status
+        if stuck or error.diag.severity_nonlocalized in ("FATAL", "PANIC"):
+            raise ConnectionLost(error) from None
+        raise
+
+
 class SyncPool(Driver):
     pooled = True
 
@@ -110,7 +123,7 @@ class SyncPool(Driver):
         pool = self._pool()
         connection = pool.getconn(_left(deadline))
         try:
-            with _session(connection) as session:
+            with _lost_if_unusable(connection), _session(connection) as session:
                 yield session
         except ConnectionLost:
             connection.close()
@@ -248,7 +261,8 @@ class AsyncDriver(Driver):
 async def _from_pool(pool: AsyncConnectionPool[Any], deadline: float) -> AsyncIterator[AsyncConnection[Any]]:
     connection = await pool.getconn(_left(deadline))
     try:
-        yield connection
+        with _lost_if_unusable(connection):
+            yield connection
     except ConnectionLost:
         await connection.close()
         raise
