@@ -206,7 +206,7 @@ def test_an_unchanged_value_larger_than_what_a_worker_keeps_is_stored_once(new_d
     app = line(*[lambda state: {"topic": state["topic"]}] * 3, checkpointer=saver)
     app.invoke({"topic": value}, thread())
     assert app.invoke({"notes": ["again"]}, thread())["topic"] == value
-    assert size < next(saver.threads()).bytes < 1.1 * size
+    assert size < next(saver.threads(sizes=True)).bytes < 1.1 * size
 
 
 def test_tables_that_are_partitioned_by_thread(postgres):
