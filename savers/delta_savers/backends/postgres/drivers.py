@@ -137,6 +137,7 @@ class OwnPool(SyncPool):
 
     def __init__(self, parameters: dict[str, Any], size: int) -> None:
         self._parameters = parameters
+        self._size = size
         self._pools = PerProcess(partial(Pool, partial(_reconnect, parameters), size))
         weakref.finalize(self, _close_pool, self._pools)
         super().__init__(self._pools)

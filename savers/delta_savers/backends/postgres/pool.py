@@ -24,20 +24,28 @@ class Pool:
     def __init__(self, connect: Callable[[float], Connection[Any]], size: int) -> None:
         """`connect` is given the seconds that it may take."""
         self._connect = connect
+        self._size = size
         self._places = threading.Semaphore(size)
+        self._waiting: set[int] = set()
         self._idle: list[Connection[Any]] = []
         self._opened: weakref.WeakKeyDictionary[Connection[Any], float] = weakref.WeakKeyDictionary()
+        self._waited = 0.0
         self._closed = False
         keep_swept(self)
 
     def getconn(self, timeout: float) -> Connection[Any]:
-        deadline = time.monotonic() + timeout
-        if not self._places.acquire(timeout=timeout):
-            raise PoolTimeout("every connection of the pool is in use")
+        began = time.monotonic()
+        self._waiting.add(threading.get_ident())
+        try:
+            if not self._places.acquire(timeout=timeout):
+                raise PoolTimeout("every connection of the pool is in use")
+        finally:
+            self._waiting.discard(threading.get_ident())
+            self._waited += time.monotonic() - began
         with suppress(IndexError):
             return self._idle.pop()
         try:
-            connection = self._connect(deadline - time.monotonic())
+            connection = self._connect(began + timeout - time.monotonic())
         except BaseException:
             self._places.release()
             raise
@@ -54,6 +62,16 @@ class Pool:
         if self._closed or not sound:
             self._close_idle(0)
         self._places.release()
+
+    def get_stats(self) -> dict[str, int]:
+        """With the names that psycopg's pools use."""
+        return {
+            "pool_max": self._size,
+            "pool_size": sum(not connection.closed for ref in self._opened.keyrefs() if (connection := ref())),
+            "pool_available": len(self._idle),
+            "requests_waiting": len(self._waiting),
+            "requests_wait_ms": int(1000 * self._waited),
+        }
 
     def sweep(self) -> None:
         self._close_idle(_LIFETIME_SECONDS)
