@@ -129,7 +129,8 @@ class Runs:
 
     def start_update(self, config: RunnableConfig, key: Key, is_full: bool) -> Key:
         """Call this for a read that is not a run's. Returns the key to give to the caller."""
-        if not is_from_graph(config):
+        # An update completes its config, and `get_state` does not.
+        if not (is_from_graph(config) and "callbacks" in config):
             return key
         key, updates = key.at(key.id.encode().decode()), self._updates()
         with updates.lock:
