@@ -1,7 +1,10 @@
 """The cache is invisible."""
 
+import gc
 import signal
+import threading
 import time
+import tracemalloc
 from contextlib import closing
 
 import pytest
@@ -12,9 +15,20 @@ from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver as OfficialMemory
 from langgraph.types import Command
 
-from delta_cache import COUNTERS, bounded, process
+from benchmarks.workloads import transcript
+from delta_cache import COUNTERS, bounded, process, write_queue
 from delta_cache import redis as redis_backend
-from delta_savers import CachedHistorySaver, GatedSaver, InMemorySaver, MemoryCache, RedisCache
+from delta_savers import (
+    CachedHistorySaver,
+    GatedSaver,
+    InMemorySaver,
+    MemoryCache,
+    RedisCache,
+    SettingError,
+    from_config,
+)
+from delta_savers.codec.memo import Memos
+from delta_savers.config import DatabaseConfig
 from tests.support import servers
 from tests.support.databases import internals
 from tests.support.graphs import ask, delta_state, echo, history, line, long_text, read, say, talk, thread
@@ -26,6 +40,7 @@ def backend(request):
 
 
 def keys(cache):
+    cache.flush()
     return cache._client.keys(f"{cache.key_prefix}*")
 
 
@@ -79,38 +94,77 @@ def test_the_memory_cache_keeps_to_its_bounds(limit):
     assert stats["evictions"] and stats["entries"] <= 2 and stats["bytes"] <= limit.get("max_bytes", 10**6)
 
 
-def visit(cache, names):
-    """How many of the threads were in the cache. Each is then written to it."""
-    hits = 0
-    for name in map(str, names):
-        found = cache.read(name, ["lane"])
-        hits += found.lanes == {"lane": {"id": name.encode()}}
-        cache.write(name, {"lane": {"id": name.encode()}}, found.lease, ["lane"])
-    return hits
+@pytest.mark.parametrize("limit", [0, 2**16, 2**21])
+@pytest.mark.parametrize("mode", ["full", "delta"])
+def test_one_limit_bounds_all_that_a_saver_keeps(new_database, compact, mode, limit):
+    def kept():
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    saver = new_database("sqlite", compact).open(mode, snapshot_frequency=1, memory_limit=limit)
+    app, messages, names = saver.attach(line(echo)), transcript(24), list(map(str, range(10 if limit > 2**20 else 2)))
+    for name in names:
+        app.update_state(thread(name), {"messages": messages}, "n0")
+    tracemalloc.start()
+    try:
+        for name in names:
+            assert len(talk(app, 1, name)) == 2
+            assert all(len(read(app, name)) == 98 for _ in range(4))
+        full = kept()
+        for name in names:
+            internals(saver).forget(name)
+        assert limit // 2 - 2**16 < full - kept() <= limit + 2**12
+    finally:
+        tracemalloc.stop()
 
 
-def test_more_threads_than_fit_in_rotation_leave_the_cache_as_it_is():
-    cache = MemoryCache(max_entries=20)
-    visit(cache, [*range(200)] * 2)
-    evictions = cache.stats()["evictions"]
-    assert visit(cache, [*range(200)] * 5) == 5 * 20 and cache.stats()["evictions"] == evictions
+def test_the_thread_that_was_used_longest_ago_goes_first_and_whole():
+    memos = Memos(2**20)
+    for name in "abc":
+        memos.weigh(memos.of(name), "part", 300_000)
+        memos.write(name, {"group": {"id": b"step"}}, memos.read(name, []).lease, [])
+    memos.of("a")
+    memos.weigh(memos.of("d"), "part", 300_000)
+    memos.weigh(memos.of("too large"), "part", 2**20)
+    assert [(bool(memos.of(n).groups), bool(memos.of(n).sizes)) for n in "abc"] == [(1, 1), (0, 0), (1, 1)]
+    assert memos.stats()["evictions"] == 1
 
 
-def test_a_cache_that_was_thrashing_takes_threads_that_come_back_and_then_all():
-    cache = MemoryCache(max_entries=20)
-    visit(cache, range(1000))
-    assert visit(cache, ["new"] * 5) == 3
-    visit(cache, ["new"] * 200)
-    assert visit(cache, ["newer"] * 5) == 4
+@pytest.mark.parametrize("mode", ["full", "delta"])
+def test_the_compact_format_stays_small_with_no_memory(new_database, mode):
+    sizes = []
+    for limit in (0, 2**27):
+        saver = new_database("sqlite", compact=True).open(mode, snapshot_frequency=3, memory_limit=limit)
+        assert talk(app := saver.attach(line(echo)), 12, words=long_text, durability="sync") == read(app)
+        sizes.append(next(iter(saver.threads(sizes=True))).bytes)
+    assert sizes[0] < 3 * sizes[1]
 
 
-def test_threads_that_the_cache_turns_away_read_the_same():
-    cache = MemoryCache(max_entries=2)
-    visit(cache, range(1000))
-    app = (saver := InMemorySaver(mode="delta", cache=cache)).attach(line(echo))
-    said = [talk(app, 1, name, turn) for turn in range(3) for name in "abc"][-1]
-    assert saver.stats()["hits"] == 0
-    assert [read(app, "c") for _ in range(2)] == [said] * 2 and len(said) == 6 and saver.stats()["hits"] == 1
+SIZES = {"128MiB": 2**27, "128Mi": 2**27, " 256 mb": 256e6, "1.5G": 1.5e9, "65536": 2**16, 2**20: 2**20, 1e9: 1e9, 0: 0}
+
+
+def test_a_memory_limit_is_a_size_as_people_type_it():
+    for typed, size in SIZES.items():
+        savers = [
+            InMemorySaver(memory_limit=typed),
+            DatabaseConfig(checkpoint_memory_limit=typed).open(),
+            DatabaseConfig(checkpoint_cache={"max_entries": 5}).open(memory_limit=typed),
+            GatedSaver(OfficialMemory(), memory_limit=typed),
+            CachedHistorySaver(OfficialMemory(), memory_limit=typed),
+        ]
+        assert {saver._settings.memos.max_bytes for saver in savers} == {size}
+    for wrong in (128, "0.5", -1, True, None, "lots", "1 MB of it", "nan"):
+        with pytest.raises(SettingError, match=r"memory_limit.*bytes"):
+            InMemorySaver(memory_limit=wrong)
+    with pytest.raises(SettingError, match=r"database\.checkpoint_memory_limit.*bytes"):
+        from_config({"backend": "memory", "checkpoint_memory_limit": 128})
+
+
+def test_max_entries_in_a_config_bounds_the_threads():
+    saver = DatabaseConfig(checkpoint_channel_mode="delta", checkpoint_cache={"max_entries": 2}).open()
+    for name in "abc":
+        talk(saver.attach(line(echo)), 1, name)
+    assert (saver.stats()["entries"], saver.stats()["evictions"]) == (2, 1)
 
 
 def calling(name):
@@ -186,8 +240,8 @@ def test_an_idle_worker_lets_go_of_a_thread_by_itself(monkeypatch):
     monkeypatch.setattr(process, "SWEEP_SECONDS", 0.05)
     saver = InMemorySaver(mode="delta", cache=(cache := MemoryCache()))
     talk(saver.attach(line(echo)), 1)
-    held = [cache._entries(), internals(saver).codec.memos._memos()]
-    assert servers.wait_until(lambda: all(each.usage() == (0, 0) for each in held), "the entries to go")
+    held = [cache._entries(), internals(saver).codec.memos._entries()]
+    assert servers.wait_until(lambda: not any(each.size or each.values() for each in held), "the entries to go")
 
 
 def test_redis_keys_have_the_prefix_and_a_ttl_and_show_nothing(new_database, redis_url, redis_cache, encrypted):
@@ -251,24 +305,29 @@ FAULTS = {
 
 @pytest.mark.parametrize("own_client", [False, True], ids=["url", "client"])
 @pytest.mark.parametrize(("fault", "repair"), FAULTS.values(), ids=FAULTS)
-def test_a_redis_fault_in_the_middle_of_a_run_changes_no_answer(fault, repair, own_client, monkeypatch):
+def test_a_redis_fault_in_the_middle_of_a_run_changes_no_answer(fault, repair, own_client, new_database, monkeypatch):
     monkeypatch.setattr(redis_backend, "PAUSE_SECONDS", 0.3)
 
     def node(state):
         if state["messages"][-1].content == "2":
+            cache.flush()
             fault(server)
         return echo(state)
 
+    def new_worker():
+        return database.open(cache=cache, snapshot_frequency=50).attach(line(node))
+
+    database = new_database("sqlite")
     with servers.Redis() as server:
         cache = RedisCache(redis.Redis.from_url(server.url, socket_timeout=None) if own_client else server.url)
-        app = InMemorySaver(mode="delta", snapshot_frequency=50, cache=cache).attach(line(node))
+        app = new_worker()
         talk(app, 2, "other", words=long_text)
         said = talk(app, 6, durability="sync")
-        assert read(app) == said and cache.stats()["misses"]
+        assert read(app) == read(new_worker()) == said and cache.stats()["misses"]
         if repair:
             repair(server)
         hits = cache.stats()["hits"]
-        servers.wait_until(lambda: read(app) == said and cache.stats()["hits"] > hits, "caching to resume")
+        servers.wait_until(lambda: read(new_worker()) == said and cache.stats()["hits"] > hits, "caching to resume")
 
 
 def test_a_hung_redis_is_not_waited_for_on_every_call_and_gets_the_purge_it_missed(monkeypatch):
@@ -278,36 +337,81 @@ def test_a_hung_redis_is_not_waited_for_on_every_call_and_gets_the_purge_it_miss
         talk(app := saver.attach(line(echo)), 2)
         server.process.send_signal(signal.SIGSTOP)
         assert talk(app, 5, start=2) == read(app)
+        cache.flush()
         saver.delete_thread("t")
-        assert saver.stats()["errors"] == 1
+        assert (saver.stats()["errors"], saver.stats()["misses"]) == (1, 0)
         server.process.send_signal(signal.SIGCONT)
         assert server.client.keys()
         cache._paused_until = time.monotonic()
         servers.wait_until(lambda: not server.client.keys(), "the purge")
 
 
-MEANWHILE = {
-    "nothing": (lambda cache: None, {"long": b"x" * 200_000, "short": b"y"}),
-    "a delete": (lambda cache: cache.invalidate("t"), None),
-    "a new lease": (lambda cache: cache.invalidate("t", after="z"), None),
-    "a new snapshot": (lambda cache: cache.write("t", {"a": {"new": b"z"}}, None, ["a"]), {"short": b"y"}),
-}
+@pytest.fixture
+def workers(new_database, redis_url, redis_cache):
+    """Two savers on one database, each with its own connection to one Redis."""
+    database = new_database("sqlite")
+    with closing(RedisCache(redis_url, key_prefix=redis_cache.key_prefix)) as other:
+        yield [(database.open(cache=cache, snapshot_frequency=8), cache) for cache in (redis_cache, other)]
 
 
-@pytest.mark.parametrize(("meanwhile", "expected"), MEANWHILE.values(), ids=MEANWHILE)
-def test_a_long_record_is_fetched_apart_from_the_script(redis_cache, monkeypatch, meanwhile, expected):
-    redis_cache.write("t", {"a": {"long": b"x" * 200_000, "short": b"y"}}, redis_cache.read("t", []).lease, [])
-    execute, fetched = redis_cache._client.execute_command, []
+def test_a_worker_fetches_only_the_steps_that_it_lacks(workers, monkeypatch):
+    fetched, fetch = [], RedisCache.read
 
-    def interrupted(*command):
-        if command[0] == "HMGET":
-            fetched.append(command[2:])
-            meanwhile(redis_cache)
-        return execute(*command)
+    def recording(*args):
+        found = fetch(*args)
+        fetched.extend((args[0], name) for records in found.groups.values() for name in records)
+        return found
 
-    monkeypatch.setattr(redis_cache._client, "execute_command", interrupted)
-    assert redis_cache.read("t", ["a"]).lanes.get("a") == expected
-    assert fetched == [("lease", b"a:long")] and redis_cache.stats()["errors"] == 0
+    monkeypatch.setattr(RedisCache, "read", recording)
+    for turn in range(12):
+        saver, cache = workers[turn % 2]
+        talk(saver.attach(line(echo)), 1, start=turn)
+        cache.flush()
+    assert len(read(saver.attach(line(echo)))) == 24 and len(set(fetched)) == len(fetched) > 12
+    assert [saver.stats()["misses"] for saver, _ in workers] == [0, 0]
+
+
+def test_paging_through_old_states_leaves_the_newest_in_redis(workers):
+    (writer, cache), (reader, _) = workers
+    said = talk(app := writer.attach(line(echo)), 11)
+    assert history(app) and writer.stats()["misses"]
+    cache.flush()
+    assert read(reader.attach(line(echo))) == said and reader.stats()["misses"] == 0
+
+
+@pytest.mark.parametrize("deleter", [0, 1], ids=["this worker", "another"])
+def test_no_turn_waits_for_a_write_and_a_late_one_brings_nothing_back(workers, deleter):
+    (saver, cache), (other, other_cache) = workers
+    release = threading.Event()
+    cache._queue()._sender.submit(release.wait, 30)
+    talk(saver.attach(line(echo)), 2, words=lambda _: "secret")
+    assert not release.is_set() and cache._queue()._waiting
+    workers[deleter][0].delete_thread("t")
+    assert not keys(other_cache)
+    talk(other.attach(line(echo)), 1, words=lambda _: "public")
+    release.set()
+    cache.flush()
+    stored = repr([cache._client.hgetall(key) for key in keys(other_cache)])
+    assert "public" in stored and "secret" not in stored and saver.stats()["bytes"] == 0
+
+
+def test_an_active_threads_entry_does_not_expire(redis_cache):
+    talk(app := InMemorySaver(mode="delta", cache=redis_cache).attach(line(echo)), 1)
+    (key,) = keys(redis_cache)
+    for use in (lambda: talk(app, 1, start=1), lambda: redis_cache.read(key.decode().partition(":")[2], [])):
+        redis_cache._client.expire(key, 100)
+        use()
+        assert keys(redis_cache) == [key] and redis_cache._client.ttl(key) > 86_000
+
+
+def test_writes_that_wait_for_redis_are_bounded(redis_cache, monkeypatch):
+    monkeypatch.setattr(write_queue, "MAX_WAITING_BYTES", 2500)
+    lease, release = redis_cache.read("t", []).lease, threading.Event()
+    redis_cache._queue()._sender.submit(release.wait, 30)
+    for name in "12345":
+        redis_cache.write("t", {"a": {name: bytes(1000)}}, lease, ["a"] if name == "2" else [])
+    release.set()
+    assert set(redis_cache.read("t", ["a"]).groups["a"]) == {"2", "3"}
 
 
 def test_redis_cluster(via):

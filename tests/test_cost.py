@@ -1,6 +1,7 @@
 """Cost, counted in round trips and bytes."""
 
 from collections import Counter
+from threading import current_thread
 
 import psycopg
 import pytest
@@ -72,13 +73,16 @@ def test_a_turn_on_postgres_reads_no_more_rows_late_in_a_thread(new_database):
     assert 0 < counts[1] <= counts[0] < 100
 
 
-def test_a_turn_takes_one_redis_call_for_each_checkpoint_and_one_to_read(new_database, redis_cache, monkeypatch):
+def test_a_turn_makes_redis_calls_only_in_the_background(new_database, redis_cache, monkeypatch):
     app = new_database("sqlite").open(cache=redis_cache, snapshot_frequency=1000).attach(chat(None))
     grow(app, 1)
+    redis_cache.flush()
     commands, execute = [], redis_cache._client.execute_command
-    monkeypatch.setattr(redis_cache._client, "execute_command", lambda *args: commands.append(1) or execute(*args))
+    monkeypatch.setattr(
+        redis_cache._client, "execute_command", lambda *args: commands.append(current_thread().name) or execute(*args)
+    )
     grow(app, 10, 1)
-    assert len(commands) == 60
+    assert 0 < len(commands) <= 50 and all(name.startswith("delta-cache-writer") for name in commands)
 
 
 @pytest.mark.parametrize("mode", ["full", "delta"])

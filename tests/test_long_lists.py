@@ -1,6 +1,8 @@
 """Long lists of messages, which are copied from templates and freed in step."""
 
 import gc
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -12,7 +14,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from benchmarks.workloads import transcript
 from delta_cache import bounded, process
 from delta_savers import InMemorySaver
-from delta_savers.codec import lists, memo, turnover
+from delta_savers.codec import lists, memo
 from delta_savers.codec.lists import BLOCK, READS_FOR_A_TEMPLATE
 from delta_savers.codec.values import Codec
 from tests.conftest import EFFORT
@@ -104,16 +106,15 @@ def test_templates_are_made_once_and_only_for_blocks_that_stay(built, window, te
 
 
 @pytest.mark.parametrize(("threads", "kept"), [(4, 4), (5, 0)])
-def test_more_threads_in_rotation_than_are_remembered_hold_no_blocks(monkeypatch, threads, kept):
-    monkeypatch.setattr(memo, "MAX_THREADS", 4)
-    codec, items = Codec(OFFICIAL), transcript(BLOCK)
+def test_more_threads_in_rotation_than_are_remembered_hold_no_blocks(threads, kept):
+    codec, items = Codec(OFFICIAL, memo.Memos(max_threads=4)), transcript(4 * BLOCK)
     for number in [*range(threads)] * 3:
         blob = codec.dump(items, "it", (str(number), "", "messages"))
-    assert round(codec.memos._memos().usage()[1] / len(blob.data)) == kept
+    assert round(codec.memos._entries().size / len(blob.data)) == kept
 
 
 def long_thread():
-    saver = InMemorySaver()
+    saver = InMemorySaver(memory_limit="1GB")
     saver.attach(line(echo)).update_state(thread(), {"messages": transcript(200)}, "n0")
     return saver
 
@@ -136,7 +137,7 @@ def test_reading_a_long_thread_again_does_not_set_off_the_collector(monkeypatch)
     saver, settings_before = long_thread(), (gc.get_threshold(), gc.isenabled(), gc.get_freeze_count())
     twenty_reads()
     in_step = twenty_reads()
-    monkeypatch.setattr(turnover, "keep", lambda *_: None)
+    monkeypatch.setattr(memo.Memos, "defer_free", lambda *_: None)
     assert in_step <= 3 and twenty_reads() >= 20
     assert (gc.get_threshold(), gc.isenabled(), gc.get_freeze_count()) == settings_before
 
@@ -158,15 +159,32 @@ def test_a_delete_frees_the_messages_that_were_handed_out():
 
 
 def test_an_idle_worker_frees_them_too(monkeypatch):
-    message = weakref.ref(messages_of(long_thread())[0])
+    message = weakref.ref(messages_of(saver := long_thread())[0])
     monkeypatch.setattr(bounded, "MAX_AGE_SECONDS", 0.0)
     monkeypatch.setattr(process, "SWEEP_SECONDS", 0.05)
     assert servers.wait_until(lambda: message() is None, "the messages to go")
+    assert len(messages_of(saver)) == 800
 
 
 def test_only_so_many_lists_are_kept():
     saver = long_thread()
-    reads = [messages_of(saver) for _ in range(turnover.MAX_LISTS + 8)]
+    reads = [messages_of(saver) for _ in range(memo.MAX_RETURNED_LISTS + 8)]
     firsts = [weakref.ref(read[0]) for read in reads]
     reads.clear()
-    assert sum(first() is not None for first in firsts) == turnover.MAX_LISTS
+    assert sum(first() is not None for first in firsts) == memo.MAX_RETURNED_LISTS
+
+
+WITHOUT_REFERENCE_COUNTS = """
+import sys, weakref
+del sys.getrefcount
+from langchain_core.messages import HumanMessage
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from delta_savers.codec.values import Codec
+codec, items, slot = Codec(JsonPlusSerializer()), [HumanMessage(str(n)) for n in range(99)], ("t", "", "messages")
+blob = codec.dump(items, "it", slot)
+print(all(codec.load(blob, slot) == items for _ in range(6)), weakref.ref(codec.load(blob, slot)[0])())
+"""
+
+
+def test_an_interpreter_without_reference_counts_reads_the_same_and_keeps_no_list():
+    assert subprocess.check_output([sys.executable, "-c", WITHOUT_REFERENCE_COUNTS], text=True) == "True None\n"

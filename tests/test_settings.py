@@ -170,10 +170,10 @@ def test_a_config_names_a_redis_cluster_by_one_node_which_may_be_down_at_first(s
         with from_config(saved(CLUSTER.format(f"{nodes[0].url}?client_name=saver"))) as saver:
             app = saver.attach(line(echo))
             assert talk(app, 2) == read(app)
-            assert saver.stats()["errors"] and not saver.stats()["hits"]
+            assert saver.stats()["errors"] and not saver.stats()["misses"]
             nodes[0].start()
             wait_until(lambda: nodes[0].client.cluster("INFO")["cluster_state"] == "ok", "the node to rejoin")
-            wait_until(lambda: read(app) and saver.stats()["hits"], "a cache hit")
+            wait_until(lambda: talk(app, 1) and any(node.client.dbsize() for node in nodes), "an entry in Redis")
             for name in map(str, range(40)):
                 assert talk(Awaited(app), 1, name) == read(app, name)
             assert all(node.client.dbsize() for node in nodes) and connections()

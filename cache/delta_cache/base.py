@@ -12,12 +12,13 @@ from delta_cache.process import PerProcess
 
 COUNTERS = ("hits", "misses", "evictions", "entries", "compose_hits", "full_walks", "errors", "bytes")
 
-Lanes = Mapping[str, Mapping[str, bytes]]
+Groups = Mapping[str, Mapping[str, bytes]]
+"""Records by id, in named groups."""
 
 
 class Found(NamedTuple):
     lease: str
-    lanes: Lanes
+    groups: Groups
 
 
 @lru_cache(4096)
@@ -33,7 +34,7 @@ def whole_number(name: str, value: object, minimum: int) -> int:
 
 
 class Cache(ABC):
-    """One entry per conversation thread. An entry has lanes, and a lane has records by id.
+    """One entry per conversation thread. An entry has groups, and a group has records by id.
 
     Only `read` may create an entry, and it returns the entry's lease. Invalidating ends the lease, so
     whatever was read from the database before a delete cannot be written here after it.
@@ -47,23 +48,19 @@ class Cache(ABC):
         self._counting = PerProcess(threading.Lock)
 
     @abstractmethod
-    def read(self, key: str, lanes: Collection[str]) -> Found:
-        """The records in `lanes`. A lane with none is left out."""
+    def read(self, key: str, groups: Collection[str]) -> Found:
+        """The records in `groups`. A group with none is left out."""
 
     @abstractmethod
-    def write(self, key: str, lanes: Lanes, lease: str | None, replace: Collection[str]) -> None:
-        """Add records to an existing entry, emptying the lanes in `replace` first.
+    def write(self, key: str, groups: Groups, lease: str, replace: Collection[str]) -> None:
+        """Add records to an existing entry, emptying the groups in `replace` first.
 
-        With a `lease`, nothing is written unless it is still the entry's.
+        Nothing is written unless `lease` is still the entry's. This must not wait for another machine.
         """
 
     @abstractmethod
     def invalidate(self, key: str, after: str | None = None) -> None:
         """End the lease and drop the entry; with `after`, drop it only if it has a greater record id."""
-
-    def keeps(self, key: str) -> bool:
-        """False if a `write` to this entry is sure to store nothing, so that its records need not be made."""
-        return True
 
     def ping(self) -> bool:
         """Whether the backend answers now."""

@@ -1,78 +1,85 @@
 """A least-recently-used map, bounded by entries, bytes and age."""
 
-import math
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable
-from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
-
-from cachetools import Cache, LRUCache
+from weakref import WeakValueDictionary
 
 from delta_cache.process import keep_swept
 
 MAX_AGE_SECONDS = 600.0
 
 
-class Entry(Protocol):
+class Sized(Protocol):
+    key: str
     size: int
     born: float
 
 
-E = TypeVar("E", bound=Entry)
+E = TypeVar("E", bound=Sized)
 
 
 class Bounded(Generic[E]):
-    """Age counts from an entry's birth, not its last use, so use cannot keep deleted content alive."""
+    """Age counts from an entry's birth, not its last use, so use cannot keep deleted content alive.
 
-    def __init__(self, max_bytes: int, max_entries: float = math.inf) -> None:
+    Callers hold `lock`. `dropped` is told of each entry that leaves, and whether it was evicted for room.
+    """
+
+    def __init__(self, max_entries: int, max_bytes: int, dropped: Callable[[E, bool], None]) -> None:
         self.lock = threading.RLock()
-        self.evictions = 0
-        self._max_entries = max_entries
-        self._entries: LRUCache[str, E] = LRUCache(max_bytes, attrgetter("size"))
+        self.size = 0
+        self._max_entries, self._max_bytes, self._dropped = max_entries, max_bytes, dropped
+        self._entries: OrderedDict[str, E] = OrderedDict()
+        # A call that still holds an evicted entry finds it again, so the call's steps all see one entry.
+        self._evicted: WeakValueDictionary[str, E] = WeakValueDictionary()
         keep_swept(self)
 
     def get(self, key: str) -> E | None:
-        with self.lock:
-            try:
-                return self._entries[key]
-            except KeyError:
-                return None
+        if (entry := self._entries.get(key)) is None:
+            return self._evicted.get(key)
+        self._entries.move_to_end(key)
+        return entry
 
-    def set(self, key: str, entry: E) -> None:
-        """Store `entry`, or account for its new size."""
-        with self.lock:
-            entries, known = self._entries, key in self._entries
-            wanted = len(entries) + (not known)
-            try:
-                entries[key] = entry
-            except ValueError:  # larger than the whole
-                entries.pop(key, None)
-            while not known and len(entries) > self._max_entries:
-                entries.popitem()
-            self.evictions += wanted - len(entries)
+    def values(self) -> list[E]:
+        return list(self._entries.values())
 
-    def pop(self, key: str) -> None:
-        with self.lock:
-            self._entries.pop(key, None)
+    def add(self, entry: E) -> None:
+        self._entries[entry.key] = entry
+        self.size += entry.size
+        self._make_room(entry)
 
-    def take(self, wanted: Callable[[E], bool]) -> E | None:
-        """Remove and return the entry that was added last among those that are `wanted`."""
-        with self.lock:
-            found = next((key for key in reversed(list(self._entries)) if wanted(self._peek(key))), None)
-            return None if found is None else self._entries.pop(found)
+    def resize(self, entry: E, size: int) -> None:
+        growth, entry.size = size - entry.size, size
+        if self.holds(entry):
+            self.size += growth
+            self._make_room(entry)
 
-    def _peek(self, key: str) -> E:
-        """The base class's lookup does not count as a use."""
-        return Cache.__getitem__(self._entries, key)
+    def holds(self, entry: E) -> bool:
+        return self._entries.get(entry.key) is entry
 
-    def usage(self) -> tuple[int, int]:
-        """Entries and bytes held."""
-        with self.lock:
-            return len(self._entries), int(self._entries.currsize)
+    def remove(self, key: str) -> None:
+        self._evicted.pop(key, None)
+        if key in self._entries:
+            self._drop(self._entries[key], evicted=False)
 
     def sweep(self) -> None:
         oldest = time.monotonic() - MAX_AGE_SECONDS
         with self.lock:
-            for key in [key for key in self._entries if self._peek(key).born < oldest]:
-                del self._entries[key]
+            for entry in self.values():
+                if entry.born < oldest:
+                    self.remove(entry.key)
+
+    def _make_room(self, entry: E) -> None:
+        if entry.size > self._max_bytes:
+            self._drop(entry, evicted=True)
+        while self.size > self._max_bytes or len(self._entries) > self._max_entries:
+            self._drop(next(iter(self._entries.values())), evicted=True)
+
+    def _drop(self, entry: E, evicted: bool) -> None:
+        del self._entries[entry.key]
+        self.size -= entry.size
+        if evicted:
+            self._evicted[entry.key] = entry
+        self._dropped(entry, evicted)

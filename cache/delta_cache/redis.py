@@ -4,35 +4,35 @@ import inspect
 import logging
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from typing import Any
 
-from delta_cache.base import Cache, Found, Lanes, whole_number
+from delta_cache.base import Cache, Found, Groups, whole_number
 from delta_cache.process import PerProcess, keep_swept
+from delta_cache.write_queue import Batch, WriteQueue
 
 logger = logging.getLogger("delta_cache")
 
 TIMEOUT_SECONDS = 0.25
 PAUSE_SECONDS = 2.0
-_MAX_OWED = 100_000
-# Lua hashes every string that passes through it, which for a long record takes longer than asking for it apart.
-_MAX_SCRIPT_BYTES = 2**17
+_MAX_MISSED_PURGES = 100_000
 
-# Fields: `lease`, `newest` (the greatest record id), and `<lane>:<record id>`.
+# Fields: `lease`, `newest` (the greatest record id), and `<group>:<record id>`.
 _PRELUDE = """
 local key = KEYS[1]
 local kind = redis.call('TYPE', key).ok
 if kind ~= 'hash' and kind ~= 'none' then redis.call('DEL', key) end
 local lease = redis.call('HGET', key, 'lease')
 local newest = redis.call('HGET', key, 'newest') or ''
-local function in_lanes(lanes)
+local function in_groups(groups)
   local found = {}
-  if lanes == '' then return found end
+  if groups == '' then return found end
   for _, field in ipairs(redis.call('HKEYS', key)) do
-    local lane = string.match(field, '^(%x+):')
-    if lane and string.find(lanes, lane, 1, true) then found[#found + 1] = field end
+    local group = string.match(field, '^(%x+):')
+    if group and string.find(groups, group, 1, true) then found[#found + 1] = field end
   end
   return found
 end
@@ -44,24 +44,31 @@ local function greater(a, b)  -- by byte: Lua's own order follows the server's l
 end
 """
 _READ = f"""{_PRELUDE}
-if not lease then
+local held = {{}}
+if lease == ARGV[4] then
+  for i = 5, #ARGV do held[ARGV[i]] = true end
+elseif not lease then
   lease = ARGV[1]
   redis.call('HSET', key, 'lease', lease)
 end
-if ARGV[2] ~= '0' and redis.call('TTL', key) == -1 then redis.call('EXPIRE', key, ARGV[2]) end
+if ARGV[2] ~= '0' then redis.call('EXPIRE', key, ARGV[2]) end
 local reply = {{lease}}
-for _, field in ipairs(in_lanes(ARGV[3])) do
-  reply[#reply + 1] = field
-  reply[#reply + 1] = redis.call('HSTRLEN', key, field) <= {_MAX_SCRIPT_BYTES} and redis.call('HGET', key, field)
+for _, field in ipairs(in_groups(ARGV[3])) do
+  if not held[field] then
+    reply[#reply + 1] = field
+    reply[#reply + 1] = redis.call('HGET', key, field)
+  end
 end
 return reply
 """
 _WRITE = f"""{_PRELUDE}
-if not lease or (ARGV[1] ~= '' and ARGV[1] ~= lease) then return end
-if greater(ARGV[3], newest) then newest = ARGV[3] end
+if lease ~= ARGV[1] then return 0 end
+if greater(ARGV[4], newest) then newest = ARGV[4] end
 redis.call('HSET', key, 'newest', newest)  -- first, because a full server refuses only a script's first write
-for _, field in ipairs(in_lanes(ARGV[2])) do redis.call('HDEL', key, field) end
-for i = 4, #ARGV, 2 do redis.call('HSET', key, ARGV[i], ARGV[i + 1]) end
+for _, field in ipairs(in_groups(ARGV[3])) do redis.call('HDEL', key, field) end
+for i = 5, #ARGV, 2 do redis.call('HSET', key, ARGV[i], ARGV[i + 1]) end
+if ARGV[2] ~= '0' then redis.call('EXPIRE', key, ARGV[2]) end
+return 1
 """
 _INVALIDATE_AFTER = f"""{_PRELUDE}
 if greater(newest, ARGV[2]) then redis.call('DEL', key)
@@ -69,7 +76,7 @@ elseif lease then redis.call('HSET', key, 'lease', ARGV[1]) end
 """
 
 # Not a lease that any entry has, so a write that follows a failed read stores nothing.
-_NOTHING = Found("none", {})
+NO_ANSWER = Found("none", {})
 _FAILED: Any = object()
 
 
@@ -97,6 +104,10 @@ def _connect(url: str) -> Any:
     return client
 
 
+def _fields(groups: Groups) -> dict[str, bytes]:
+    return {f"{group}:{name}": record for group, records in groups.items() for name, record in records.items()}
+
+
 class RedisCache(Cache):
     """Shares history between workers. Takes a URL, or a synchronous `Redis` or `RedisCluster` client.
 
@@ -118,35 +129,51 @@ class RedisCache(Cache):
         if self._client.get_encoder().decode_responses:
             raise ValueError("RedisCache stores bytes: it needs a client with decode_responses=False")
         self._waiters = PerProcess(partial(ThreadPoolExecutor, 16, "delta-cache-redis"))
+        self._queue = PerProcess(partial(WriteQueue, self._send))
         self._paused_until = 0.0
-        self._owed: set[str] = set()
+        self._missed_purges: set[str] = set()
 
-    def read(self, key: str, lanes: Collection[str]) -> Found:
-        if key in self._owed and not self._purge(key):
-            return _NOTHING
-        reply = self._run(_READ, key, secrets.token_hex(8), self.ttl_seconds, " ".join(lanes))
+    @property
+    def paused(self) -> bool:
+        """Whether calls skip the server, because one has just failed."""
+        return time.monotonic() < self._paused_until
+
+    def read(self, key: str, groups: Collection[str], held: Found = NO_ANSWER) -> Found:
+        """The records in `groups`, less those that the caller has `held` under the same lease."""
+        if key in self._missed_purges and not self._purge(key):
+            return NO_ANSWER
+        self._queue().flush(key)
+        reply = self._run(
+            _READ, key, secrets.token_hex(8), self.ttl_seconds, " ".join(groups), held.lease, *_fields(held.groups)
+        )
         if reply is _FAILED:
-            return _NOTHING
-        records = dict(zip(reply[1::2], reply[2::2], strict=True))
-        if long := [name for name, record in records.items() if record is None]:
-            fetched = self._call("HMGET", self._prefixed(key), "lease", *long)
-            if fetched is _FAILED or fetched[0] != reply[0]:
-                return _NOTHING
-            records.update(zip(long, fetched[1:], strict=True))
+            return NO_ANSWER
         found: dict[str, dict[str, bytes]] = {}
-        for name, record in records.items():
-            lane, _, record_id = name.decode(errors="replace").partition(":")
-            if record is not None:
-                found.setdefault(lane, {})[record_id] = record
+        for field, record in zip(reply[1::2], reply[2::2], strict=True):
+            group, _, record_id = field.decode(errors="replace").partition(":")
+            found.setdefault(group, {})[record_id] = record
         lease = reply[0].decode(errors="replace")
         if not (len(lease) == 16 and lease.isascii()):
             self._purge(key)
         return Found(lease, found)
 
-    def write(self, key: str, lanes: Lanes, lease: str | None, replace: Collection[str]) -> None:
-        fields = [(f"{lane}:{name}", record) for lane in lanes for name, record in lanes[lane].items()]
-        newest = max(name for records in lanes.values() for name in records)
-        self._run(_WRITE, key, lease or "", " ".join(replace), newest, *(x for pair in fields for x in pair))
+    def write(
+        self, key: str, groups: Groups, lease: str, replace: Collection[str], refused: Callable[[], None] | None = None
+    ) -> None:
+        """Returns at once. A background thread sends the records, and calls `refused` if the lease has ended."""
+        if not self.paused:
+            self._queue().add(key, lease, groups, replace, refused)
+
+    def flush(self) -> None:
+        """Wait until this process's writes have been sent."""
+        self._queue().flush_all()
+
+    def _send(self, key: str, batch: Batch) -> None:
+        newest = max(name for records in batch.groups.values() for name in records)
+        fields = chain.from_iterable(_fields(batch.groups).items())
+        stored = self._run(_WRITE, key, batch.lease, self.ttl_seconds, " ".join(batch.replace), newest, *fields)
+        if stored == 0 and batch.refused:
+            batch.refused()
 
     def invalidate(self, key: str, after: str | None = None) -> None:
         if after is None or self._run(_INVALIDATE_AFTER, key, secrets.token_hex(8), after) is _FAILED:
@@ -158,20 +185,22 @@ class RedisCache(Cache):
 
     def sweep(self) -> None:
         """Make the purges that the server missed."""
-        for key in list(self._owed):
+        for key in list(self._missed_purges):
             if not self._purge(key):
                 break
 
     def close(self) -> None:
+        self.flush()
         self.sweep()
         if self._owns_client:
             self._client.close()
 
     def _purge(self, key: str) -> bool:
-        self._owed.discard(key)
+        self._queue().discard(key)
+        self._missed_purges.discard(key)
         done = self._call("DEL", self._prefixed(key)) is not _FAILED
-        if not done and len(self._owed) < _MAX_OWED:
-            self._owed.add(key)
+        if not done and len(self._missed_purges) < _MAX_MISSED_PURGES:
+            self._missed_purges.add(key)
             keep_swept(self)
         return done
 
@@ -182,7 +211,7 @@ class RedisCache(Cache):
         return self._call("EVAL", script, 1, self._prefixed(key), *args)
 
     def _call(self, *command: object) -> Any:
-        if time.monotonic() < self._paused_until:
+        if self.paused:
             return _FAILED
         try:
             if self._owns_client:

@@ -11,12 +11,21 @@ from typing import Annotated, Any, Literal, TypeVar
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from delta_cache import Cache, MemoryCache, RedisCache
+from delta_cache import Cache, RedisCache
 from delta_cache.redis_cluster import RedisClusterCache
+from delta_savers.codec.memo import Memos
 from delta_savers.model import freeze
 from delta_savers.model.errors import SettingError
 from delta_savers.model.marker import Mode
-from delta_savers.model.options import DEFAULT_FREQUENCY, DEFAULT_POOL_SIZE, DEFAULT_TIMEOUT, Retention, parse_duration
+from delta_savers.model.options import (
+    DEFAULT_FREQUENCY,
+    DEFAULT_MEMORY_LIMIT,
+    DEFAULT_POOL_SIZE,
+    DEFAULT_TIMEOUT,
+    Retention,
+    check_size,
+    parse_duration,
+)
 from delta_savers.savers.base import DeltaSaver
 from delta_savers.savers.memory import InMemorySaver
 from delta_savers.savers.postgres import PostgresSaver
@@ -40,6 +49,7 @@ def _not_a_flag(value: Any) -> Any:
 _word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 _Number = Annotated[int, BeforeValidator(_not_a_flag)]
 _Backend = Annotated[Literal["memory", "sqlite", "postgres"], _word]
+_Size = Annotated[int, BeforeValidator(lambda value: check_size("a size", value))]
 _Duration = Annotated[
     timedelta, BeforeValidator(lambda v: v if isinstance(v, timedelta) else parse_duration("a duration", str(v)))
 ]
@@ -84,17 +94,17 @@ class DeltaConfig(_Section):
 
 class CacheConfig(_Section):
     type: Annotated[Literal["memory", "redis"], _word] = "memory"
-    max_entries: _Number = Field(default=128, ge=0)
+    max_entries: _Number | None = Field(default=None, ge=0)
     ttl_seconds: _Number = Field(default=86400, ge=0)
     key_prefix: str = ""
     redis_url: str = Field(default="", repr=False)
     redis_cluster: bool = False
 
-    def open(self) -> Cache | None:
+    def open(self, memory_limit: int) -> Cache | None:
         if self.max_entries == 0:
             return None
         if self.type == "memory":
-            return MemoryCache(self.max_entries)
+            return Memos(memory_limit, self.max_entries)
         if not (url := next(filter(None, (self.redis_url, *map(os.environ.get, _REDIS_VARIABLES))), None)):
             variables = " or ".join(_REDIS_VARIABLES)
             raise SettingError(f"A Redis cache needs database.checkpoint_cache.redis_url, or {variables} set")
@@ -121,6 +131,7 @@ class DatabaseConfig(_Section):
     checkpoint_cache: CacheConfig = CacheConfig()
     checkpoint_compact: bool = False
     checkpoint_timeout: Annotated[float, BeforeValidator(_not_a_flag)] = Field(default=DEFAULT_TIMEOUT, gt=0)
+    checkpoint_memory_limit: _Size = DEFAULT_MEMORY_LIMIT
     checkpoint_retention: RetentionConfig = RetentionConfig()
     sqlite_dir: Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, Path) else v)] = (
         ".deer-flow/data"
@@ -136,12 +147,14 @@ class DatabaseConfig(_Section):
             "snapshot_frequency": self.checkpoint_delta.snapshot_frequency,
             "compact": self.checkpoint_compact,
             "timeout": self.checkpoint_timeout,
+            "memory_limit": self.checkpoint_memory_limit,
             "retention": Retention(**dict(self.checkpoint_retention)),
             **overrides,
         }
         if "cache" in overrides:
             return self._saver(options)
-        saver = self._saver({**options, "cache": self.checkpoint_cache.open()})
+        cache = self.checkpoint_cache.open(check_size("memory_limit", options["memory_limit"]))
+        saver = self._saver({**options, "cache": cache})
         saver._owns_cache = True
         return saver
 

@@ -25,7 +25,7 @@ def status(session: Session) -> None:
         settings = config_file.load(session.config)
         facts["mode"] = settings.checkpoint_channel_mode
         facts["snapshot_frequency"] = settings.checkpoint_delta.snapshot_frequency
-        facts["cache"] = settings.checkpoint_cache.type if settings.checkpoint_cache.max_entries else None
+        facts["cache"] = None if settings.checkpoint_cache.max_entries == 0 else settings.checkpoint_cache.type
     facts["threads"] = len(infos)
     facts["delta_threads"] = sum(info.mode == "delta" for info in infos)
     facts["checkpoints"] = sum(info.checkpoints for info in infos)

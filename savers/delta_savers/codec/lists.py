@@ -5,13 +5,14 @@ from typing import Any
 
 import xxhash
 
-from delta_savers.codec import messages, turnover, wire
-from delta_savers.codec.memo import Memo, Memos, Sighting
+from delta_savers.codec import messages, wire
+from delta_savers.codec.memo import Memo, Memos, ReadCount
 from delta_savers.codec.templates import Template
 
 BLOCK = 32
 # A template costs several decodings, and a conversation that is trimmed from the front keeps no block for long.
 READS_FOR_A_TEMPLATE = 4
+_MESSAGE_BYTES = 1200
 
 
 Slot = tuple[str, str, str]
@@ -55,11 +56,11 @@ def dump(items: list[Any], slot: Slot, memos: Memos, encode: Callable[[Any], byt
 
 def load(data: bytes, start: int, slot: Slot, memos: Memos, decode: Callable[[bytes], Any]) -> list[Any]:
     items: list[Any] = []
-    memo, spent = memos.of(slot[0]), turnover.spent(wire.count(data, start))
+    memo, garbage = memos.of(slot[0]), memos.take_garbage(wire.count(data, start))
     for block in _blocks(data, start, _name(slot), memos, memo):
-        del spent[-BLOCK:]
+        del garbage[-BLOCK:]
         items += block.copy(decode) if isinstance(block, Template) else decode(block)
-    turnover.keep(slot[0], items, len(data), memo.born)
+    memos.defer_free(memo, items, len(data) + _MESSAGE_BYTES * len(items))
     return items
 
 
@@ -67,7 +68,7 @@ def _blocks(data: bytes, start: int, name: str, memos: Memos, memo: Memo) -> Ite
     """Each block of the list as a template, or else as an array to decode."""
     at, left = wire.header(data, start)[1], wire.count(data, start)
     last = memo.templates.get(name, [])
-    blocks: list[Template | Sighting] = []
+    blocks: list[Template | ReadCount] = []
     for block in last[: left // BLOCK]:
         if not (isinstance(block, Template) and data.startswith(block.encoded, at)):
             break
@@ -78,7 +79,9 @@ def _blocks(data: bytes, start: int, name: str, memos: Memos, memo: Memo) -> Ite
     for count, encoded in wire.runs(data, at, left, BLOCK):
         array = wire.array_header(count) + encoded
         if count == BLOCK:
-            blocks.append(block := _met_again(last[len(blocks)] if len(blocks) < len(last) else (0, 0), array, encoded))
+            blocks.append(
+                block := _count_read(last[len(blocks)] if len(blocks) < len(last) else (0, 0), array, encoded)
+            )
         yield block if count == BLOCK and isinstance(block, Template) else array
     # History is read newest first, and the newest list is the one that the next turn needs.
     if len(blocks) > unchanged:
@@ -86,7 +89,7 @@ def _blocks(data: bytes, start: int, name: str, memos: Memos, memo: Memo) -> Ite
         memos.weigh(memo, ("templates", name), sum(block.size for block in blocks if isinstance(block, Template)))
 
 
-def _met_again(before: Template | Sighting, array: bytes, encoded: bytes) -> Template | Sighting:
+def _count_read(before: Template | ReadCount, array: bytes, encoded: bytes) -> Template | ReadCount:
     """What to keep of a block, given what was last in its place."""
     if isinstance(before, Template) and before.encoded == encoded:
         return before

@@ -60,7 +60,7 @@ class Codec:
         self.opaque = self._official is None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Codec, (self.serde,)
+        return Codec, (self.serde, self.memos)
 
     def dump(self, value: Any, name: str, slot: Slot | None = None) -> Blob:
         """`value` as plain bytes. `name` says what it is, should it be refused."""

@@ -8,8 +8,9 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from delta_cache import Cache
 from delta_savers.backends.store import Store, ThreadLocked, Tx
+from delta_savers.codec.memo import Memos
 from delta_savers.codec.values import Codec
-from delta_savers.engine.cache import HistoryCache
+from delta_savers.engine.cache import history_cache
 from delta_savers.engine.reader import Reader
 from delta_savers.engine.runs import Runs
 from delta_savers.model.errors import BrokenHistoryError, storage_error
@@ -19,11 +20,11 @@ T = TypeVar("T")
 
 
 class Database:
-    def __init__(self, store: Store, serde: SerializerProtocol, cache: Cache | None) -> None:
+    def __init__(self, store: Store, serde: SerializerProtocol, cache: Cache | None, memos: Memos) -> None:
         self.store = store
-        self.codec = Codec(serde)
+        self.codec = Codec(serde, memos)
         self.runs = Runs()
-        self.cache = HistoryCache(cache, store) if cache is not None else None
+        self.cache = history_cache(cache, store, memos) if cache is not None else None
 
     def with_serde(self, serde: SerializerProtocol) -> Self:
         clone = copy.copy(self)
@@ -87,10 +88,11 @@ class Database:
             self.forget(thread_id)
 
     def forget(self, thread_id: str) -> None:
-        self.codec.memos.forget(thread_id)
-        self.runs.forget(thread_id)
+        # The shared cache goes first, or a read could copy the thread from there back into memory.
         if self.cache and self.store.ready:
             run(self.cache.invalidate(thread_id))
+        self.codec.memos.forget(thread_id)
+        self.runs.forget(thread_id)
 
     def _reader(self, tx: Tx, thread_id: str, remembers: bool = False) -> Reader:
         return Reader(tx, self.codec, thread_id, self.store, remembers)

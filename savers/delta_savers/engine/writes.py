@@ -81,8 +81,11 @@ def put(
     else:
         new.step = database.runs.end_update(parent)
         new.needs_parent = new.needs_parent or database.runs.has_read(config, parent)
-    lease = (yield from cache.open(key)) if cache and not (parent.id or key.ns) and database.store.ready else None
-    index = database.codec.memos.of(key.thread_id).pieces if database.store.compact else None
+    # A subgraph call's namespace is read again only if the call is interrupted.
+    lease = (yield from cache.lease(key)) if cache and ":" not in key.ns and database.store.ready else None
+    # Holding the memo keeps its pieces through this call, even if it is evicted.
+    memo = database.codec.memos.of(key.thread_id) if database.store.compact else None
+    index = memo.pieces if memo else None
     if index and parent.id and index.tips.get(key.ns) != parent.id:
         index = index if (yield from _learn_pieces(database, record, parent)) else None
     yield from new.store()
@@ -90,9 +93,8 @@ def put(
         run.saved = key.id
     if index:
         index.tips[key.ns] = key.id
-    # A subgraph call's namespace is read again only if the call is interrupted.
-    if cache and new.taken is not None and ":" not in key.ns:
-        yield from cache.add(database.codec, key, history.steps_of(record, new.taken), lease)
+    if cache and lease and new.taken is not None:
+        cache.add(database.codec, key, history.steps_of(record, new.taken), lease)
     return key.config()
 
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 from difflib import get_close_matches
 from typing import Any, TypedDict
 
-from delta_cache import Cache, MemoryCache, RedisCache
+from delta_cache import Cache, RedisCache
 from delta_cache.base import whole_number
 from delta_savers.model.errors import SettingError
 from delta_savers.model.marker import Mode
@@ -15,6 +15,8 @@ from delta_savers.model.marker import Mode
 DEFAULT_FREQUENCY = 10
 DEFAULT_POOL_SIZE = 10
 DEFAULT_TIMEOUT = 30.0
+DEFAULT_MEMORY_LIMIT = 128 * 2**20
+_SMALLEST_MEMORY_LIMIT = 2**16
 _LONGEST_WAIT_SECONDS = 7 * 86400
 _LONGEST_AGE = timedelta(days=365_000)
 _UNITS = {"s": "second", "m": "minute", "h": "hour", "d": "day", "w": "week"}
@@ -70,6 +72,7 @@ class Options(TypedDict, total=False):
     read_only: bool
     timeout: float
     retention: Retention | None
+    memory_limit: int | str
 
 
 def check_names(options: Mapping[str, object]) -> None:
@@ -82,6 +85,17 @@ def check_seconds(name: str, value: Any) -> float:
     if type(value) not in (int, float) or not 0 < value <= _LONGEST_WAIT_SECONDS:
         raise SettingError(f"{name} must be a number of seconds above 0 and up to a week, not {value!r}")
     return float(value)
+
+
+def check_size(name: str, value: Any) -> int:
+    """Bytes, from a number or from a size as people type it: `128MiB`, `128Mi`, `256 MB`, `1.5g`."""
+    found = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(value).strip().lower())
+    if not found:
+        raise SettingError(f"{name} takes a number of bytes, or a size such as 128MiB or 1GB; not {value!r}")
+    size = int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+    if float(found[1]) and size < _SMALLEST_MEMORY_LIMIT:
+        raise SettingError(f"{name} must be 0 or at least 64KiB, and a bare number counts bytes; not {value!r}")
+    return size
 
 
 def check_retention(retention: Any) -> Retention | None:
@@ -115,13 +129,14 @@ def scheme_of(url: str) -> str:
     return found[1].lower() if (found := re.match(r"\s*([A-Za-z][\w+.-]*)://", url)) else ""
 
 
-def resolve_cache(cache: Any, required: bool = False) -> Cache | None:
+def resolve_cache(cache: Any, memory: Cache, required: bool = False) -> Cache | None:
+    """`memory` is the cache that the word "memory" stands for."""
     if isinstance(cache, Cache):
         return None if getattr(cache, "max_entries", None) == 0 and not required else cache
     if cache is None and not required:
         return None
     if cache == "memory":
-        return MemoryCache()
+        return memory
     if isinstance(cache, str) and scheme_of(cache) in ("redis", "rediss", "unix"):
         try:
             return RedisCache(cache.strip())

@@ -48,6 +48,7 @@ class DeltaSaver(Inspection, Moving):
     serde: Any LangGraph serializer, such as `EncryptedSerializer`.
     compact: Write the compact format, which the official savers cannot read.
     read_only: Never create, migrate or write.
+    memory_limit: Bytes that the saver may keep between calls, or a size such as "1GB". 128 MiB by default.
     timeout: Seconds for which a call waits or retries before it raises `StorageError`. 30 by default.
     retention: A `Retention`, to prune and expire threads in the background. Off by default.
     """
@@ -245,7 +246,11 @@ class DeltaSaver(Inspection, Moving):
     def stats(self) -> dict[str, int]:
         """The cache's counters; all zero if there is no cache."""
         cache = self._settings.cache
-        return dict.fromkeys(COUNTERS, 0) if cache is None else cache.stats()
+        if cache is None:
+            return dict.fromkeys(COUNTERS, 0)
+        # In front of Redis, the saver's own memory counts entries, bytes and evictions.
+        counts, own = cache.stats(), self._settings.memos
+        return counts if cache is own else {name: counts[name] + count for name, count in own.stats().items()}
 
     def status(self) -> dict[str, Any]:
         """The saver's settings, with no secret in them, and how many calls the gate has refused."""

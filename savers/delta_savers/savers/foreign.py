@@ -17,6 +17,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from delta_cache import Cache
 from delta_savers.codec.layout import Record
+from delta_savers.codec.memo import Memos
 from delta_savers.codec.values import Codec
 from delta_savers.engine import history
 from delta_savers.engine.cache import Cached, HistoryCache
@@ -38,13 +39,16 @@ class Foreign(Keeper):
     # Which database is behind another saver is unknown, so each needs a key prefix of its own.
     identity = ""
 
-    def __init__(self, inner: BaseCheckpointSaver[Any], cache: Cache | None, use_cache: bool, walks: bool) -> None:
+    def __init__(
+        self, inner: BaseCheckpointSaver[Any], cache: Cache | None, memos: Memos, use_cache: bool, walks: bool
+    ) -> None:
         """Unless it `walks`, histories are the inner saver's own."""
         self.inner = inner
         self.runs = Runs()
         self.workers = Workers()
+        # Memory is not put in front of Redis here, since another worker's write could not drop a copy in it.
         self.cache = HistoryCache(cache, self) if cache is not None else None
-        self._codec = Codec(inner.serde)
+        self._codec = Codec(inner.serde, memos)
         self._use_cache = use_cache and walks
         self._walks = walks
         self._passes_task_path = takes_task_path(inner.put_writes) and takes_task_path(inner.aput_writes)

@@ -11,12 +11,20 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from delta_cache import Cache
 from delta_savers.backends.sqlite.store import SqliteStore
 from delta_savers.backends.store import Store
+from delta_savers.codec.memo import Memos
 from delta_savers.engine.database import Database
 from delta_savers.engine.engine import Keeper
 from delta_savers.model import freeze
 from delta_savers.model.errors import SettingError
 from delta_savers.model.marker import Mode
-from delta_savers.model.options import DEFAULT_POOL_SIZE, DEFAULT_TIMEOUT, Retention, resolve_cache
+from delta_savers.model.options import (
+    DEFAULT_MEMORY_LIMIT,
+    DEFAULT_POOL_SIZE,
+    DEFAULT_TIMEOUT,
+    Retention,
+    check_size,
+    resolve_cache,
+)
 from delta_savers.model.plans import Plan, call_method
 from delta_savers.savers import foreign_operations
 from delta_savers.savers.base import DeltaSaver
@@ -44,7 +52,8 @@ class _Wrapper(DeltaSaver):
         if store := _store_of_official(inner, settings):
             keeper = settings.engine(store, inner.serde)
         else:
-            keeper = Foreign(inner, settings.cache, settings.mode == "delta", walks=not isinstance(inner, DeltaSaver))
+            walks = not isinstance(inner, DeltaSaver)
+            keeper = Foreign(inner, settings.cache, settings.memos, settings.mode == "delta", walks)
             self.__class__ = foreign_operations.with_capabilities_of(inner.__class__, self.__class__)  # type: ignore[arg-type]
         super().__init__(keeper, settings, gated)
 
@@ -95,6 +104,7 @@ class GatedSaver(_Wrapper):
         cache: Cache | str | None = "memory",
         serde: SerializerProtocol | None = None,
         timeout: float = DEFAULT_TIMEOUT,
+        memory_limit: int | str = DEFAULT_MEMORY_LIMIT,
         retention: Retention | None = None,
     ) -> None:
         settings = checked(
@@ -103,6 +113,7 @@ class GatedSaver(_Wrapper):
                 "snapshot_frequency": snapshot_frequency,
                 "cache": cache,
                 "timeout": timeout,
+                "memory_limit": memory_limit,
                 "retention": retention,
             }
         )
@@ -118,9 +129,16 @@ class CachedHistorySaver(_Wrapper):
         inner: The saver that was wrapped.
     """
 
-    def __init__(self, inner: BaseCheckpointSaver[Any], cache: Cache | str = "memory") -> None:
-        resolved = resolve_cache(cache, required=True)
-        settings = Settings("delta", freeze.frequency_or_default(None), resolved, resolved is not cache)
+    def __init__(
+        self,
+        inner: BaseCheckpointSaver[Any],
+        cache: Cache | str = "memory",
+        *,
+        memory_limit: int | str = DEFAULT_MEMORY_LIMIT,
+    ) -> None:
+        memos = Memos(check_size("memory_limit", memory_limit))
+        resolved = resolve_cache(cache, memos, required=True)
+        settings = Settings("delta", freeze.frequency_or_default(None), resolved, resolved is not cache, memos)
         super().__init__(inner, settings, gated=False)
 
 

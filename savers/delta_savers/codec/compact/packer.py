@@ -1,7 +1,6 @@
 """Writing the compact format: finding what a value shares with what its thread has already stored."""
 
 import heapq
-import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -28,8 +27,6 @@ _MAX_TAIL = 32
 _PIECE_COST = 128
 # A chain starts again once reading it costs this many times its content.
 _MAX_WASTE = 3
-_LONG_CONTENT = re.compile(rb"\xa7content(\xda..|\xdb....)", re.DOTALL)
-_CONTENT_WITHIN = 128
 # A shorter text compresses far better beside its neighbours than in a piece of its own.
 _MAX_GATHERED = 4096
 
@@ -85,8 +82,6 @@ class _Packer:
     def _parts(self, data: bytes, depth: int) -> Parts:
         if len(data) < WORTH_SHARING:
             return [data]
-        if cut := self._around_content(data):
-            return cut
         kind, start = wire.header(data)
         if kind is Kind.OTHER or depth >= _MAX_DEPTH:
             return [self._text(data)]
@@ -109,15 +104,6 @@ class _Packer:
                 parts += [data[done : start - len(member)], *self._parts(member, depth + 1)]
                 done = start
         return [*parts, data[done:]]
-
-    def _around_content(self, data: bytes) -> Parts | None:
-        """A shortcut for one message that is mostly text. Parts are only joined, so no cut is a wrong one."""
-        if not (found := _LONG_CONTENT.search(data, 0, _CONTENT_WITHIN)):
-            return None
-        start, stop = found.start(1), found.end() + int.from_bytes(found[1][1:])
-        if stop - start < WORTH_SHARING or not 0 <= len(data) - stop < WORTH_SHARING:
-            return None
-        return [data[:start], self._text(data[start:stop]), data[stop:]]
 
     def _likely_prefix(self, data: bytes, start: int) -> list[bytes]:
         for known in reversed(self._index.lists.values()):

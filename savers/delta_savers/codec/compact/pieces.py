@@ -18,6 +18,7 @@ _MAX_LISTS = 48
 _MAX_TEXT_BYTES = 48 * 2**20
 _TEXT_OVERHEAD = 250
 _LARGE_TEXT_BYTES = 2**16
+_ATOM_OVERHEAD = 48
 
 
 class Packed(NamedTuple):
@@ -67,6 +68,8 @@ def _text_name(text: bytes) -> bytes:
 class PieceIndex:
     """Pieces whose content this worker has in hand, and so can refer to or skip reading."""
 
+    __slots__ = ("_list_bytes", "_text_bytes", "_text_refs", "lists", "lock", "texts", "tips", "uncommitted")
+
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.lists: dict[Ref, Listing] = {}
@@ -107,7 +110,9 @@ class PieceIndex:
             del self.lists[min(older, key=lambda listing: listing.size).ref]
         # Pieces of one chain hold the same atom objects.
         chains = {known.ref[0]: known.size for known in self.lists.values()}
-        self._list_bytes = sum(chains.values()) + sum(8 * len(known.atoms) for known in self.lists.values())
+        self._list_bytes = sum(chains.values()) + sum(
+            _ATOM_OVERHEAD * len(known.atoms) for known in self.lists.values()
+        )
 
     def committed(self, batch: PieceBatch) -> None:
         with self.lock:
