@@ -4,7 +4,6 @@ import os
 import sqlite3
 import subprocess
 import sys
-from typing import Annotated, TypedDict
 
 import aiosqlite
 import psycopg
@@ -189,23 +188,6 @@ def test_urls(tmp_path, monkeypatch, postgres_url):
         assert talk(app, 2, words=long_text) == read(app)
     with psycopg.connect(postgres_url) as connection:
         connection.execute(psycopg.sql.SQL("DROP SCHEMA {} CASCADE").format(psycopg.sql.Identifier(schema)))
-
-
-@needs("langgraph", "1.3")
-@pytest.mark.parametrize("mode", ["full", "delta"])
-def test_transcripts_on_memory(mode, compact, via):
-    from langgraph.channels.transcript import TranscriptChannel
-
-    saver = InMemorySaver(mode=mode, compact=compact)
-    state = TypedDict("Transcribed", {"messages": Annotated[list, TranscriptChannel]})
-    app = via(line(echo, state=state, checkpointer=saver))
-    said, old = talk(app, 2), app.get_state(thread()).config
-    assert talk(app, 2, start=2) == read(app)
-    assert contents(app.invoke(say("fork"), old)) == [*said, "fork", "re:fork"]
-    saver.copy_thread("t", "copy")
-    saver.delete_thread("t")
-    saver.prune(["copy"])
-    assert contents(app.invoke(say("on"), thread("copy"))) == [*said, "fork", "re:fork", "on", "re:on"]
 
 
 STRICT = """

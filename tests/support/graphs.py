@@ -23,6 +23,13 @@ def delta_state(frequency):
     return TypedDict("DeltaState", {"messages": Annotated[list[AnyMessage], delta_messages(frequency)]})
 
 
+def transcript_state(**more):
+    """It needs langgraph 1.3."""
+    from langgraph.channels.transcript import TranscriptChannel
+
+    return TypedDict("TranscriptState", {"messages": Annotated[list, TranscriptChannel], **more}, total=False)
+
+
 def echo(state):
     return {"messages": [AIMessage(f"re:{state['messages'][-1].content}")]}
 

@@ -16,7 +16,7 @@ from delta_cache.process import PerProcess
 from delta_savers.codec.compact.pieces import NO_PIECES, PieceBatch
 from delta_savers.model.keys import Key
 from delta_savers.model.plans import Plan, Workers
-from delta_savers.model.rows import Row, Write
+from delta_savers.model.rows import Entry, Row, Write
 
 # Postgres takes two locks for each change, from a table that all its sessions share.
 _MAX_CHANGES = 256
@@ -31,7 +31,7 @@ class Change:
     """A checkpoint's row, or one task's writes, to be stored only if nothing about it needs a closer look.
 
     Either is stored only if the checkpoint `needs` exists, and the older pieces that `pieces` builds on.
-    A row must be new, and its parent must hold exactly `expected` writes to `channels`.
+    A row must be new, and its parent must hold exactly `expected` writes to `channels`. Its `entries` must be new.
     Writes to `channels` must be the first of their task, and no child's counters may name one of those channels.
     """
 
@@ -43,6 +43,7 @@ class Change:
     expected: int = 0
     writes: Sequence[Write] = ()
     pieces: PieceBatch = NO_PIECES
+    entries: Sequence[Entry] = ()
     is_early: Callable[[], bool] | None = None
     """Whether these writes' own checkpoint is still on its way. They then wait a moment, to share its commit."""
 
@@ -55,6 +56,8 @@ class Change:
                 size += len(blob.data)
         for write in self.writes:
             size += len(write.blob.data)
+        for entry in self.entries:
+            size += len(entry.blob.data)
         for piece in self.pieces.new:
             size += len(piece[3])
         return size

@@ -15,13 +15,14 @@ from ormsgpack import packb, unpackb
 
 from delta_cache.process import PerProcess
 from delta_savers.backends.commits import Change, Outcome
+from delta_savers.backends.memory_transcripts import MemoryTranscripts
 from delta_savers.backends.store import HIDDEN_IDS, Store, Total, Tx
 from delta_savers.codec.compact import frames
 from delta_savers.codec.compact.pieces import Piece, Ref, Span
 from delta_savers.model.keys import Key, Query, matches
 from delta_savers.model.marker import counted, is_delta
 from delta_savers.model.plans import Plan
-from delta_savers.model.rows import Blob, Row, Write
+from delta_savers.model.rows import Blob, Entry, Row, Write
 
 T = TypeVar("T")
 
@@ -47,11 +48,12 @@ class _Namespace:
 class Thread:
     namespaces: dict[str, _Namespace] = field(default_factory=dict)
     chains: dict[int, dict[int, Blob]] = field(default_factory=dict)
-    transcripts: Any = None
+    entries: dict[Key, dict[int, Entry]] = field(default_factory=dict)
 
     def copy(self) -> "Thread":
         namespaces = {name: namespace.copy() for name, namespace in self.namespaces.items()}
-        return Thread(namespaces, {c: pieces.copy() for c, pieces in self.chains.items()}, self.transcripts)
+        entries = {key: held.copy() for key, held in self.entries.items()}
+        return Thread(namespaces, {c: pieces.copy() for c, pieces in self.chains.items()}, entries)
 
 
 class MemoryStore(Store):
@@ -127,6 +129,10 @@ class MemoryTx(Tx):
             found = len(self.writes(key.at(row.parent_id or ""), channels)) if channels else 0
             if key.id in held.rows or found != change.expected:
                 return False
+            if change.entries:
+                if not self.transcripts.can_take(change.entries):
+                    return False
+                self.transcripts.put(change.entries)
             self.put_row(row)
         else:
             taken = _of_task(held.writes.get(key.id, []), change.writes[0].task_id)
@@ -272,9 +278,9 @@ class MemoryTx(Tx):
     def delete_thread(self, thread_id: str) -> None:
         self.threads.pop(thread_id, None)
 
-    def copy_transcripts(self, source: str, target: str) -> None:
-        if (thread := self.threads.get(source)) and thread.transcripts:
-            self.thread(target).transcripts = thread.transcripts.copy()
+    @property
+    def transcripts(self) -> MemoryTranscripts:
+        return MemoryTranscripts(self)
 
     def thread_ids(self, after: str | None, limit: int) -> list[str]:
         later = sorted(thread_id for thread_id in self.threads if after is None or thread_id > after)
@@ -296,6 +302,7 @@ class MemoryTx(Tx):
 
     def _total(self, thread_id: str) -> Total:
         size = sum(len(blob.data) for pieces in self._chains(thread_id).values() for blob in pieces.values())
+        size += sum(extent.bytes for extent in self.transcripts.extents(thread_id).values())
         for held in self._namespaces(thread_id).values():
             size += sum(map(len, held.rows.values())) + sum(len(blob.data) for blob in held.blobs.values())
             size += sum(len(packed) for writes in held.writes.values() for packed in writes)

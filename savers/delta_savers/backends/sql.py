@@ -47,6 +47,10 @@ class SqlTx(Tx):
         self._known_tables = self._known_tables or self.find_tables()
         return self._known_tables
 
+    def create_table(self, statement: str) -> None:
+        self.sql(statement)
+        self._known_tables = None
+
     def where(self, query: Query, after: Key | None) -> tuple[str, list[Any]]:
         terms = {
             "thread_id =": query.thread_id,

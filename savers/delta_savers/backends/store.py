@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from delta_savers.backends.commits import Change, CommitQueue, Outcome
+from delta_savers.backends.transcripts import Transcripts
 from delta_savers.codec.compact.pieces import Piece, PieceBatch, Ref, Span
 from delta_savers.model.errors import StorageError, storage_error
 from delta_savers.model.keys import Key, Query
@@ -119,8 +120,9 @@ class Tx(ABC):
     @abstractmethod
     def delete_thread(self, thread_id: str) -> None: ...
 
-    def copy_transcripts(self, source: str, target: str) -> None:  # noqa: B027
-        """Only the memory store has any."""
+    @property
+    @abstractmethod
+    def transcripts(self) -> Transcripts: ...
 
     @abstractmethod
     def thread_ids(self, after: str | None, limit: int) -> list[str]:

@@ -30,6 +30,7 @@ class Memo(Entry):
     """Each block of the list that was last read."""
     blocks: dict[str, dict[bytes, bytes]] = field(default_factory=dict)
     """The encoded blocks of the list that was last written, by fingerprint."""
+    transcripts: dict[Any, list[Any]] = field(default_factory=dict)
     pieces: PieceIndex = field(default_factory=PieceIndex)
     sizes: dict[object, int] = field(default_factory=dict)
 

@@ -17,10 +17,9 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from delta_savers.codec import layout
-from delta_savers.engine import reads, writes
+from delta_savers.engine import reads, transcripts, writes
 from delta_savers.engine.database import Database
 from delta_savers.engine.runs import Runs
-from delta_savers.model.errors import UnsupportedError
 from delta_savers.model.plans import Plan, Workers, arun, run
 from delta_savers.model.upstream import Transcript, TranscriptRef
 
@@ -120,4 +119,4 @@ class Engine(Keeper):
         return reads.get_history(self.database, config, channels, self._use_cache)
 
     def get_transcript(self, config: RunnableConfig, ref: TranscriptRef) -> Plan[Transcript]:
-        raise UnsupportedError("TranscriptChannel works on the memory store only")
+        return transcripts.get(self.database, config, ref)

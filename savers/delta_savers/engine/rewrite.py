@@ -1,4 +1,4 @@
-"""Reading a thread as a stream of items, storing such a stream in either format, and dropping unused pieces."""
+"""Reading a thread as a stream of items, storing such a stream in either format, and dropping what nothing uses."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -6,14 +6,15 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from delta_savers.codec import layout
+from delta_savers.codec import entries, layout
 from delta_savers.codec.compact import packer
 from delta_savers.codec.compact.pieces import Packed, Piece, PieceIndex, Ref, refs_in
 from delta_savers.codec.compact.unpacker import refs_of_piece
 from delta_savers.codec.layout import Pack, Record, Value, reading
+from delta_savers.engine import transcripts
 from delta_savers.engine.reader import Reader
 from delta_savers.model.keys import Key, Query
-from delta_savers.model.rows import Blob, Row, Write
+from delta_savers.model.rows import Blob, Entry, Row, Write
 
 T = TypeVar("T")
 
@@ -35,7 +36,7 @@ class LooseWrites(NamedTuple):
     writes: list[Write]
 
 
-Item = Record | LooseWrites
+Item = Record | LooseWrites | Entry
 """Every kind of thing that a thread holds, in plain bytes that suit any store."""
 
 
@@ -57,6 +58,12 @@ def _size(row: Row) -> int:
 
 def items(reader: Reader, keys: Sequence[Key] | None = None) -> Iterator[Item]:
     """The whole thread, hidden parents included. Checkpoints come with their writes, oldest first or as in `keys`."""
+    yield from _checkpoints(reader, keys)
+    for key, extent in sorted(reader.tx.transcripts.extents(reader.thread_id).items()):
+        yield from transcripts.stored(reader, key, extent)
+
+
+def _checkpoints(reader: Reader, keys: Sequence[Key] | None = None) -> Iterator[Record | LooseWrites]:
     keys = oldest_first(reader) if keys is None else keys
     for record in map(reader.open, _pages(reader, keys)):
         reader.make_plain([record])
@@ -75,6 +82,7 @@ class Rewriter:
         self._rows: list[Row] = []
         self._writes: list[tuple[Key, Sequence[Write]]] = []
         self._pieces: list[Piece] = []
+        self._entries: list[Entry] = []
         self._waiting_bytes = 0
 
     def store(self, stream: Iterable[Item]) -> None:
@@ -82,7 +90,11 @@ class Rewriter:
         for item in stream:
             if isinstance(item, Record):
                 self._add_row(item)
-            self._add_writes(item.key, item.writes)
+            if isinstance(item, Entry):
+                self._entries.append(entries.to_stored(item, self._reader.codec, self._index is not None))
+                self._waiting_bytes += len(item.blob.data)
+            else:
+                self._add_writes(item.key, item.writes)
             if self._waiting_bytes > _BYTES_AT_ONCE:
                 self._flush()
         self._flush()
@@ -124,13 +136,16 @@ class Rewriter:
             self._reader.tx.put_pieces(self._reader.thread_id, self._pieces)
         if self._rows or self._writes:
             self._reader.tx.put_all(self._rows, self._writes)
-        self._rows, self._writes, self._pieces, self._waiting_bytes = [], [], [], 0
+        if self._entries:
+            self._reader.tx.transcripts.create()
+            self._reader.tx.transcripts.put(self._entries)
+        self._rows, self._writes, self._pieces, self._entries, self._waiting_bytes = [], [], [], [], 0
 
 
 def repack(reader: Reader, compact: bool, stream: Iterator[Item] | None = None) -> None:
-    """`stream` is the thread's `items`, from a caller who wants to see them pass."""
+    """`stream` is the thread's `items`. Without it, transcripts stay as they are, since they use no pieces."""
     old_pieces = reader.tx.piece_refs(reader.thread_id)
-    Rewriter(reader, compact).store(stream or items(reader))
+    Rewriter(reader, compact).store(stream or _checkpoints(reader))
     reader.tx.delete_pieces(reader.thread_id, old_pieces)
 
 
@@ -143,7 +158,6 @@ def copy(source: Reader, target: Reader) -> None:
 
     compact = target.compact or bool(source.tx.piece_refs(source.thread_id))
     Rewriter(target, compact).store(map(renamed, items(source)))
-    target.tx.copy_transcripts(source.thread_id, target.thread_id)
 
 
 def _stored_values(reader: Reader) -> Iterator[Value]:
@@ -175,7 +189,22 @@ def orphaned_pieces(reader: Reader) -> set[Ref]:
     return orphans
 
 
+def orphaned_entries(reader: Reader) -> dict[Key, int]:
+    """Each transcript that goes on past what any checkpoint reaches, with the last entry to keep, or -1."""
+    if not (extents := reader.tx.transcripts.extents(reader.thread_id)):
+        return {}
+    records = (layout.to_record(row, reader.codec) for row in _pages(reader, oldest_first(reader)))
+    heads = (pointer for record in records for pointer in transcripts.pointers(reader, record).values())
+    lasts = transcripts.reached(heads, extents)
+    return {key: last for key, extent in extents.items() if (last := lasts.get(key, -1)) < extent.last}
+
+
+def drop_orphaned_entries(reader: Reader) -> None:
+    reader.tx.transcripts.cut(orphaned_entries(reader))
+
+
 def delete(reader: Reader, keys: Sequence[Key]) -> None:
     """Delete checkpoints, and whatever only they used."""
     reader.tx.delete(reader.thread_id, keys)
     reader.tx.delete_pieces(reader.thread_id, orphaned_pieces(reader))
+    drop_orphaned_entries(reader)

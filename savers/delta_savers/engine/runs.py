@@ -148,6 +148,14 @@ class Runs:
         with updates.lock:
             return updates.steps.pop((id(parent.id), parent), None)
 
+    def put_back(self, run: Run | None, parent: Key, step: Superstep) -> None:
+        """A checkpoint was refused, and its run or update is about to send it again."""
+        if run:
+            run.steps[parent.id] = step
+        else:
+            with (updates := self._updates()).lock:
+                updates.steps[id(parent.id), parent] = step
+
     def note_read(self, config: RunnableConfig, key: Key) -> None:
         """The caller was given the checkpoint at `key`, or with an empty id, told that there is none."""
         if run := self.start(config, key):

@@ -14,11 +14,12 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import WRITES_IDX_MAP, ChannelVersions, Checkpoint, CheckpointMetadata
 
 from delta_savers.backends.commits import Change, Outcome
-from delta_savers.codec import layout
+from delta_savers.codec import entries, layout
 from delta_savers.codec.compact import packer
 from delta_savers.codec.compact.pieces import PieceIndex
 from delta_savers.codec.layout import Pack, Record
-from delta_savers.engine import history, leftovers, overlaps, reads
+from delta_savers.engine import appends, history, leftovers, overlaps, reads, transcripts
+from delta_savers.engine.appends import Append
 from delta_savers.engine.database import Database
 from delta_savers.engine.reader import Reader
 from delta_savers.engine.runs import Run, Superstep, is_from_graph
@@ -27,7 +28,7 @@ from delta_savers.model.keys import SCALARS, Key, key_to_write, stored_metadata
 from delta_savers.model.limits import MAX_SHORT_ID_BYTES, checked_channel, checked_size, checked_text
 from delta_savers.model.plans import Plan, pauses, sleep
 from delta_savers.model.rows import Blob, Write
-from delta_savers.model.upstream import DeltaSnapshot
+from delta_savers.model.upstream import DeltaSnapshot, TranscriptConflictError
 
 T = TypeVar("T")
 
@@ -72,10 +73,11 @@ def put(
 ) -> Plan[RunnableConfig]:
     parent = key_to_write(config)
     database.require_writable()
+    checkpoint, added = appends.split(database.codec, parent, checkpoint, new_versions)
     record = _to_record(database, config, parent, checkpoint, metadata, new_versions)
     key, cache = record.key, database.cache if use_cache else None
     run = database.runs.find(config, key)
-    new = _NewCheckpoint(database, record, run, new_versions)
+    new = _NewCheckpoint(database, record, run, new_versions, added)
     if run:
         new.take_step_of(run)
     else:
@@ -88,7 +90,15 @@ def put(
     index = memo.pieces if memo else None
     if index and parent.id and index.tips.get(key.ns) != parent.id:
         index = index if (yield from _learn_pieces(database, record, parent)) else None
-    yield from new.store()
+    try:
+        yield from new.store()
+    except TranscriptConflictError:
+        if new.step:  # LangGraph moves the entries to a fork, and puts the checkpoint again
+            database.runs.put_back(run, parent, new.step)
+        raise
+    for append in added:
+        if append.fork:
+            transcripts.follow_fork(database.codec, append.key, *append.fork)
     if run:
         run.saved = key.id
     if index:
@@ -256,11 +266,14 @@ class _NewWrites(_Pending):
 
 
 class _NewCheckpoint(_Pending):
-    __slots__ = ("needs_parent", "new_versions", "record", "step", "taken", "unsaved")
+    __slots__ = ("appends", "needs_parent", "new_versions", "record", "step", "taken", "unsaved")
 
-    def __init__(self, database: Database, record: Record, run: Run | None, new_versions: ChannelVersions) -> None:
-        super().__init__(database, record.key, run, sum(len(blob.data) for blob in record.plain_values()))
-        self.record, self.new_versions = record, new_versions
+    def __init__(
+        self, database: Database, record: Record, run: Run | None, new_versions: ChannelVersions, added: list[Append]
+    ) -> None:
+        blobs = record.plain_values() + [entry.blob for append in added for entry in append.entries]
+        super().__init__(database, record.key, run, sum(len(blob.data) for blob in blobs))
+        self.record, self.new_versions, self.appends = record, new_versions, added
         self.step: Superstep | None = None
         self.unsaved: Key | None = None
         self.needs_parent = run is not None or not record.versions.keys() <= new_versions.keys()
@@ -293,14 +306,23 @@ class _NewCheckpoint(_Pending):
         row = layout.to_row(record, self.database.codec, self.database.store.single_blob, pack)
         if self.run:
             self.run.sent = self.key.id
-        return Change(self.key, self.size, record.parent_id, replayed if record.parent_id else (), row, len(taken))
+        change = Change(self.key, self.size, record.parent_id, replayed if record.parent_id else (), row, len(taken))
+        if self.appends:
+            # A run goes on from its parent's pointers. All that can stop it is another run's entries.
+            if not (self.run and record.parent_id and all(append.continues() for append in self.appends)):
+                self.may_share = False
+            plain = (entry for append in self.appends for entry in append.entries)
+            change.entries = [entries.to_stored(entry, self.database.codec, pack is not None) for entry in plain]
+        return change
 
     def store_under_lock(self, change: Change, reader: Reader) -> None:
         assert change.row is not None
         if old := reader.get(self.key):
+            appends.check_replay(reader, old, self.appends)
             parent_id, self.taken = overlaps.check_replacement(reader, old, self.record), None
         else:
             parent_id, self.taken = overlaps.find_parent(reader, self.record, self.step, self.needs_parent)
+            appends.store(reader, self.key.at(self.record.parent_id or ""), self.appends, change.entries)
         reader.tx.put_row(change.row._replace(parent_id=parent_id))
         if self.unsaved and parent_id:
             reader.tx.delete_tasks(self.unsaved, {write.task_id for write in reader.tx.writes(self.unsaved)})

@@ -12,7 +12,7 @@ from delta_savers.graph.fold import delta_fold
 from delta_savers.graph.messages import delta_messages
 from delta_savers.model.errors import SettingError
 from delta_savers.model.freeze import frequency_or_default
-from delta_savers.model.upstream import is_add_messages
+from delta_savers.model.upstream import is_add_messages, is_transcript
 
 Graph = Pregel[Any, Any, Any, Any]
 G = TypeVar("G", bound=Graph)
@@ -78,8 +78,8 @@ def is_plain_add_messages(channel: Any) -> bool:
     return is_add_messages(operator) and not getattr(operator, "keywords", {}).get("format")
 
 
-def _as_delta(name: str, channel: Any, frequency: int) -> DeltaChannel[Any]:
-    if isinstance(channel, DeltaChannel):
+def _as_delta(name: str, channel: Any, frequency: int) -> Any:
+    if isinstance(channel, DeltaChannel) or is_transcript(channel):
         return channel
     if reason := _obstacle(channel):
         raise SettingError(f"Channel {name!r} cannot be switched to delta mode: {reason}. Leave it out of `channels`.")

@@ -18,7 +18,7 @@ from delta_savers.lifecycle.fitting import may_inherit
 from delta_savers.model.errors import ThreadError
 from delta_savers.model.keys import Key
 from delta_savers.model.marker import without
-from delta_savers.model.rows import Blob
+from delta_savers.model.rows import Blob, Entry
 
 # What fitting a record to a layout may change.
 _FITTED = ("channel_values", "channel_versions", "versions_seen", "pending_sends")
@@ -47,7 +47,7 @@ class Outline(NamedTuple):
         parents: dict[Key, str | None] = {}
         writes: dict[tuple[Key, str, int], Blob | None] = {}
         metadata = {}
-        for item in items:
+        for item in (item for item in items if not isinstance(item, Entry)):
             writes.update({(item.key, w.task_id, w.idx): w.blob if w.idx < 0 else None for w in item.writes})
             if isinstance(item, Record):
                 parents[item.key], metadata[item.key] = item.parent_id, item.metadata
@@ -93,6 +93,8 @@ def check_arrival(reader: Reader, sent: Iterable[Item], keys: Sequence[Key]) -> 
 
 
 def _same(want: Item, have: Item, codec: Codec) -> bool:
+    if isinstance(want, Entry) or isinstance(have, Entry):
+        return want == have
     if want.key != have.key or want.writes != have.writes:
         return False
     if not (isinstance(want, Record) and isinstance(have, Record)):

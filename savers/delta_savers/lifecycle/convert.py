@@ -13,7 +13,7 @@ from langgraph.pregel import Pregel
 from delta_savers.codec import wire
 from delta_savers.codec.layout import Record, is_snapshot
 from delta_savers.codec.wire import MSGPACK
-from delta_savers.engine import hidden, history, rewrite
+from delta_savers.engine import hidden, history, rewrite, transcripts
 from delta_savers.engine.history import Trace
 from delta_savers.engine.reader import PAGE, Reader
 from delta_savers.engine.rewrite import Rewriter
@@ -25,7 +25,7 @@ from delta_savers.model.errors import SettingError
 from delta_savers.model.keys import Key
 from delta_savers.model.marker import COUNTERS, MARKER, counted, without
 from delta_savers.model.rows import Blob
-from delta_savers.model.upstream import DeltaSnapshot, recast_checkpoint_ns, replay
+from delta_savers.model.upstream import DeltaSnapshot, is_transcript, recast_checkpoint_ns, replay
 
 T = TypeVar("T")
 
@@ -41,9 +41,9 @@ def reducers(graph: Graph, subgraphs: Mapping[str, Graph], ns: str) -> Reducers:
     owner = subgraphs.get(name) or dict(graph.get_subgraphs(recurse=True)).get(name) if ns else graph
     specs: Reducers = {
         # The same ids as the thread showed in delta mode, for messages that were stored without one.
-        channel: delta_messages() if attach.is_plain_add_messages(spec) else spec
+        channel: delta_messages() if attach.is_plain_add_messages(spec) or is_transcript(spec) else spec
         for channel, spec in (owner if isinstance(owner, Pregel) else graph).channels.items()
-        if isinstance(spec, DeltaChannel | BinaryOperatorAggregate)
+        if isinstance(spec, DeltaChannel | BinaryOperatorAggregate) or is_transcript(spec)
     }
     # LangGraph cannot find a graph that a tool calls. It can be trusted to share only an agent's stock reducers.
     return specs if isinstance(owner, Pregel) else {ch: spec for ch, spec in specs.items() if _is_stock(spec)}
@@ -65,7 +65,7 @@ def _replayed(reader: Reader, record: Record, specs: Reducers, previous: Record 
     channels = [channel for channel in specs if channel in record.versions and not record.holds(channel)]
 
     def value(channel: str, trace: Trace) -> Blob:
-        found = replay(specs[channel], history.load(reader.codec, key, channel, trace.steps)).get()
+        found = replay(specs[channel], transcripts.load_history(reader, key, channel, trace.steps)).get()
         return reader.codec.dump(found, f"channel {channel!r}", (key.thread_id, key.ns, channel))
 
     def from_parent(parent: Record, channel: str) -> Blob:
@@ -103,7 +103,7 @@ def _check(reader: Reader, expected: dict[Key, dict[str, Blob]]) -> None:
         for channel, want in values.items():
             record = stored[key]
             same_bytes = channel in record.values and reader.expand(key, [record.values[channel]]) == [want]
-            if not same_bytes and reader.value(record, channel) != reader.codec.load(want):
+            if not same_bytes and transcripts.value(reader, record, channel) != reader.codec.load(want):
                 raise SettingError(
                     f"Thread {key.thread_id}: the reducer of channel {channel!r} gives different results for the same "
                     f"writes at checkpoint {key.id}, so nothing was converted."

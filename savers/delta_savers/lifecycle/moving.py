@@ -111,9 +111,10 @@ class _Receiver:
 
     def _store(self, parcel: Parcel, update: bool, reader: Reader) -> Outcome:
         if (outcome := self._decide(parcel, update, reader)) != "unchanged":
-            if outcome == "replaced" or reader.tx.written(parcel.thread_id):
+            tx = reader.tx
+            if outcome == "replaced" or tx.written(parcel.thread_id) or tx.transcripts.extents(parcel.thread_id):
                 self._replaced = True
-                reader.tx.delete_thread(parcel.thread_id)
+                tx.delete_thread(parcel.thread_id)
             Rewriter(reader, self._compact).store(fitted(parcel.items(reader.codec), reader))
             check_arrival(reader, parcel.items(reader.codec), parcel.keys())
         return outcome

@@ -17,7 +17,7 @@ from delta_savers.engine.reader import Reader
 from delta_savers.engine.rewrite import Item, LooseWrites
 from delta_savers.model.errors import InputError
 from delta_savers.model.keys import Key
-from delta_savers.model.rows import Blob, Write
+from delta_savers.model.rows import Blob, Entry, Write
 
 # Past this, values share their parts. A full-mode thread's plain size grows with the square of its length.
 _PLAIN_BYTES = 2 * 2**20
@@ -51,6 +51,9 @@ class Parcel(NamedTuple):
             elif kind == "writes":
                 ns, id_, writes = fields
                 yield LooseWrites(Key(self.thread_id, ns, id_), unpacking.writes(writes))
+            elif kind == "transcript":
+                ns, id_, seq, parent_id, fork_seq, blob = fields
+                yield Entry(Key(self.thread_id, ns, id_), seq, Blob(*blob), 0, parent_id, fork_seq)
             else:
                 raise InputError(f"it holds a {kind!r} entry, which this release does not know. Upgrade it.")
 
@@ -64,6 +67,9 @@ class _Packing:
 
     def add(self, item: Item) -> None:
         _, ns, id_ = item.key
+        if isinstance(item, Entry):
+            self.entries.append(("transcript", ns, id_, item.seq, item.parent_id, item.fork_seq, tuple(item.blob)))
+            return
         writes = [(*write[:4], self._value(write.blob)) for write in item.writes]
         if isinstance(item, LooseWrites):
             self.entries.append(("writes", ns, id_, writes))

@@ -11,7 +11,7 @@ from langgraph.checkpoint.serde.types import TASKS
 
 from delta_savers.codec import layout
 from delta_savers.codec.layout import Record
-from delta_savers.engine import hidden, history, rewrite
+from delta_savers.engine import hidden, history, rewrite, transcripts
 from delta_savers.engine.reader import Reader
 from delta_savers.engine.rewrite import ROWS_AT_ONCE, Rewriter
 from delta_savers.model.errors import ThreadConflictError
@@ -135,6 +135,7 @@ def _remove(reader: Reader, doomed: set[Key], fold: bool, reducers: ReducersOf |
             rewriter.row(record)  # it read its sends from the parent
         reader.tx.set_parent(record.key, stub.key.id if stub else None)
     reader.tx.delete(reader.thread_id, list(doomed))
+    rewrite.drop_orphaned_entries(reader)
     # A run whose checkpoint hung on a twin left its writes on the twin's original too.
     left = {parents[key] for key in doomed if key in parents}
     left |= {key.at(original) for key, original in originals.items() if original and key in doomed}
@@ -162,7 +163,8 @@ def _stub(reader: Reader, record: Record, specs: Mapping[str, BaseChannel[Any, A
     if not needed:
         return None
     for channel in [ch for ch, step in needed.items() if ch in specs and step.writes]:
-        value = replay(specs[channel], history.load(reader.codec, record.key, channel, [needed[channel]])).get()
+        found = transcripts.load_history(reader, record.key, channel, [needed[channel]])
+        value = replay(specs[channel], found).get()
         seed = reader.codec.dump(DeltaSnapshot(value), f"channel {channel!r}")
         needed[channel] = needed[channel]._replace(seed=seed, writes=())
     versions = {

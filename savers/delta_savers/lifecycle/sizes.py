@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
-from delta_savers.codec import layout
+from delta_savers.codec import entries, layout
 from delta_savers.codec.compact import packer
 from delta_savers.codec.compact.pieces import Packed, PieceIndex, Ref, refs_in
 from delta_savers.codec.compact.unpacker import refs_of_piece
 from delta_savers.codec.layout import Pack, Record, reading
-from delta_savers.engine import rewrite
+from delta_savers.engine import rewrite, transcripts
 from delta_savers.engine.reader import Reader
 from delta_savers.model.keys import Key
 from delta_savers.model.rows import Blob, Row
@@ -53,6 +53,7 @@ def size(reader: Reader) -> ThreadSize | None:
         return None
     stored, repacked, index = _Scales(), _Scales(), PieceIndex()
     refs: dict[str, set[Ref]] = defaultdict(set)
+    heads: dict[str, set[transcripts.Pointer]] = defaultdict(set)
     for row in reader.pages(rewrite.oldest_first(reader), rewrite.ROWS_AT_ONCE):
         record = reader.open(row)
         stored.add(row, _in_body(reader, record) if reader.single_blob else Counter())
@@ -61,7 +62,10 @@ def size(reader: Reader) -> ThreadSize | None:
         )
         for channel, value in (*record.values.items(), *written):
             refs[channel].update(refs_in(value.parts) if isinstance(value, Packed) else ())
+        for channel, pointer in transcripts.pointers(reader, record).items():
+            heads[channel].add(pointer)
         _add_repacked(reader, record, index, repacked)
+    _add_transcripts(reader, heads, stored, repacked)
     _add_pieces(reader, refs, stored.channels)
     for channel in [channel for channel in stored.channels if channel.startswith(("branch:", "join:"))]:
         stored.channels[OVERHEAD] += stored.channels.pop(channel)
@@ -96,6 +100,17 @@ def _add_repacked(reader: Reader, record: Record, index: PieceIndex, scales: _Sc
     index.committed(batch)
     scales.add(row, Counter())
     scales.channels[OVERHEAD] += sum(len(data) for *_, data in batch.new)
+
+
+def _add_transcripts(
+    reader: Reader, heads: dict[str, set[transcripts.Pointer]], stored: _Scales, repacked: _Scales
+) -> None:
+    extents = reader.tx.transcripts.extents(reader.thread_id)
+    channels = {key: channel for channel, held in heads.items() for key in transcripts.reached(held, extents)}
+    for key, extent in extents.items():
+        stored.channels[channels.get(key, OVERHEAD)] += extent.bytes
+        for entry in transcripts.stored(reader, key, extent):
+            repacked.channels[OVERHEAD] += len(entries.to_stored(entry, reader.codec, compact=True).blob.data)
 
 
 def _add_pieces(reader: Reader, refs: dict[str, set[Ref]], channels: Counter[str]) -> None:

@@ -8,7 +8,7 @@ from langgraph.checkpoint.serde.types import TASKS
 from langgraph.types import Interrupt
 
 from delta_savers.codec.layout import Record, reading
-from delta_savers.engine import history
+from delta_savers.engine import transcripts
 from delta_savers.engine.reader import Reader
 from delta_savers.graph.attach import Graph
 from delta_savers.graph.messages import delta_messages
@@ -73,10 +73,10 @@ def _values(reader: Reader, record: Record, graph: Graph | None) -> tuple[dict[s
         return value.value if type(value) is DeltaSnapshot else value
 
     specs = convert.reducers(graph, {}, record.key.ns) if graph else {"messages": delta_messages()}
-    values = {channel: plain(reader.value(record, channel)) for channel in (*record.inline, *record.values)}
+    values = {ch: plain(transcripts.value(reader, record, ch)) for ch in (*record.inline, *record.values)}
     unreduced = []
     for channel, trace in reader.traces(record.key, prune.replayed_channels(reader, record)).items():
-        found = history.load(reader.codec, record.key, channel, trace.steps)
+        found = transcripts.load_history(reader, record.key, channel, trace.steps)
         if channel in specs:
             values[channel] = replay(specs[channel], found).get()
         elif found["writes"] or "seed" in found:

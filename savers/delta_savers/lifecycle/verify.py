@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 import ormsgpack
 from cachetools import LRUCache
 
-from delta_savers.codec import layout
+from delta_savers.codec import entries, layout
 from delta_savers.codec.compact.pieces import Packed
 from delta_savers.codec.layout import Record, reading
 from delta_savers.codec.wire import MSGPACK
-from delta_savers.engine import history, overlaps, rewrite
+from delta_savers.engine import history, overlaps, rewrite, transcripts
 from delta_savers.engine.reader import Reader
 from delta_savers.lifecycle.threads import made_at
 from delta_savers.model.errors import BrokenHistoryError
@@ -27,7 +27,9 @@ _STRAY_WRITES = "its parent holds another run's writes, which the official saver
 
 class Problem(NamedTuple):
     thread_id: str
-    kind: Literal["broken_chain", "damaged_row", "stray_writes", "orphaned_pieces", "orphaned_writes"]
+    kind: Literal[
+        "broken_chain", "damaged_row", "stray_writes", "orphaned_entries", "orphaned_pieces", "orphaned_writes"
+    ]
     detail: str
     checkpoint_ns: str | None = None
     checkpoint_id: str | None = None
@@ -44,11 +46,35 @@ def _check_row(reader: Reader, row: Row) -> Record:
     reader.expand(row.key, [value for value in values if isinstance(value, Packed)])
     with reading(row.key):
         for blob in (value for value in values if isinstance(value, Blob)):
-            if blob.type == MSGPACK and not reader.codec.opaque:
-                _parse(blob.data)
-            elif blob.type != "pickle":
-                reader.codec.load(blob)
+            _check_value(reader, blob)
     return record
+
+
+def _check_value(reader: Reader, blob: Blob) -> None:
+    if blob.type == MSGPACK and not reader.codec.opaque:
+        _parse(blob.data)
+    elif blob.type != "pickle":
+        reader.codec.load(blob)
+
+
+def _damaged_transcripts(reader: Reader, heads: set[transcripts.Pointer]) -> Iterator[Problem]:
+    """The first entry of each transcript that some checkpoint needs, and that is missing or cannot be read."""
+    extents = reader.tx.transcripts.extents(reader.thread_id) if heads else {}
+    for key, last in sorted(transcripts.reached(heads, extents).items()):
+        extent, wanted = extents.get(key), 0
+        try:
+            for entry in transcripts.stored(reader, key, extent._replace(last=last)) if extent else ():
+                if entry.seq != wanted or wanted > last:
+                    break
+                with reading(transcripts.place(key)):
+                    if entry.seq:
+                        _check_value(reader, Blob(*entries.unpack(entry.blob)[1:]))
+                wanted = max(entry.seq, entry.fork_seq) + 1
+        except BrokenHistoryError as error:
+            yield Problem(reader.thread_id, "damaged_row", error.reason, key.ns)
+        else:
+            if wanted <= last:
+                yield Problem(reader.thread_id, "broken_chain", transcripts.missing(key, wanted).reason, key.ns)
 
 
 def _outline(record: Record) -> Record:
@@ -69,9 +95,11 @@ def damage(reader: Reader, keys: Sequence[Key]) -> Iterator[Problem]:
     """Each break is reported where it is, not at every later checkpoint that it makes unreadable."""
     recent: LRUCache[Key, Record] = LRUCache(64)
     damaged: set[Key] = set()
+    heads: set[transcripts.Pointer] = set()
     for row in reader.pages(keys, _ROWS_AT_ONCE):
         try:
-            record = recent[row.key] = _outline(_check_row(reader, row))
+            heads.update(transcripts.pointers(reader, whole := _check_row(reader, row)).values())
+            record = recent[row.key] = _outline(whole)
         except BrokenHistoryError as error:
             damaged.add(row.key)
             yield Problem(reader.thread_id, "damaged_row", error.reason, *row.key[1:])
@@ -92,6 +120,7 @@ def damage(reader: Reader, keys: Sequence[Key]) -> Iterator[Problem]:
                 reader.traces(row.key, channels)
         except BrokenHistoryError as error:
             yield Problem(reader.thread_id, "broken_chain", error.reason, *row.key[1:])
+    yield from _damaged_transcripts(reader, heads)
 
 
 def repack_and_mend(reader: Reader, keys: Sequence[Key], compact: bool) -> None:
@@ -122,6 +151,9 @@ def orphans(reader: Reader, keys: list[Key] | None = None) -> list[Problem]:
     try:
         if pieces := rewrite.orphaned_pieces(reader):
             found.append(Problem(reader.thread_id, "orphaned_pieces", f"{len(pieces):,} pieces that nothing uses"))
+        if cut := rewrite.orphaned_entries(reader):
+            detail = f"{len(cut):,} transcripts with entries that no checkpoint reaches"
+            found.append(Problem(reader.thread_id, "orphaned_entries", detail))
     except BrokenHistoryError:
         return []  # what a damaged row refers to is unknown, so nothing can be called an orphan
     return found

@@ -43,3 +43,17 @@ class Row(NamedTuple):
     blobs: dict[tuple[str, str], Blob]
     writes: list[Write]
     parent_counters: str | None = None
+
+
+class Entry(NamedTuple):
+    """One message of a transcript, whose id is `key.id`. Entry 0 is the header, which says what the transcript shares.
+
+    Entries 1 to `fork_seq` are those of the transcript `parent_id`. `stamp` is random, and new for each stored entry.
+    """
+
+    key: Key
+    seq: int
+    blob: Blob
+    stamp: int = 0
+    parent_id: str | None = None
+    fork_seq: int = 0

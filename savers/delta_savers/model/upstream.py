@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar, cast
 
 from langgraph._internal._config import recast_checkpoint_ns
 from langgraph._internal._constants import CONFIG_KEY_RUNTIME, CONFIG_KEY_TASK_ID, INTERRUPT, NULL_TASK_ID
@@ -12,6 +12,7 @@ from langgraph._internal._typing import MISSING
 from langgraph.channels.base import BaseChannel
 from langgraph.channels.binop import _get_overwrite
 from langgraph.channels.delta import DeltaChannel
+from langgraph.checkpoint import base
 from langgraph.checkpoint.base import DeltaChannelHistory
 from langgraph.checkpoint.serde import jsonplus, types
 from langgraph.graph import add_messages
@@ -27,13 +28,19 @@ DeltaSnapshot = types._DeltaSnapshot
 
 if TYPE_CHECKING:
     Transcript = types._Transcript
+    TranscriptEntry = types._TranscriptEntry
     TranscriptRef = types._TranscriptRef
     TranscriptWrite = types._TranscriptWrite
+    TranscriptConflictError = base.TranscriptConflictError
 else:
     # Where langgraph-checkpoint predates transcripts, these are classes that no value has.
-    Transcript, TranscriptRef, TranscriptWrite = (
-        getattr(types, name, type(name, (), {})) for name in ("_Transcript", "_TranscriptRef", "_TranscriptWrite")
+    Transcript, TranscriptEntry, TranscriptRef, TranscriptWrite = (
+        getattr(types, f"_Transcript{name}", type(name, (), {})) for name in ("", "Entry", "Ref", "Write")
     )
+    TranscriptConflictError = getattr(base, "TranscriptConflictError", type("Conflict", (Exception,), {}))
+
+# A number, so that a prune under a release without transcripts still sees which entries are in use.
+EXT_TRANSCRIPT_REF = 8
 
 _NO_RUN = Runtime().stream_writer
 _ENTER_LOOP, _AENTER_LOOP = _loop.SyncPregelLoop.__enter__.__code__, _loop.AsyncPregelLoop.__aenter__.__code__
@@ -45,6 +52,11 @@ msgpack_default = jsonplus._msgpack_default
 def is_add_messages(reducer: object) -> bool:
     """Called with no messages, `add_messages` returns a partial of the function that it wraps."""
     return reducer is add_messages or (isinstance(reducer, partial) and reducer.func is cast(Any, add_messages)().func)
+
+
+def is_transcript(channel: object) -> TypeGuard[BaseChannel[Any, Any, Any]]:
+    """By name, since langgraph 1.2 has no such class."""
+    return any(kind.__module__ == "langgraph.channels.transcript" for kind in type(channel).__mro__)
 
 
 def is_overwrite(write: Any) -> bool:

@@ -13,7 +13,7 @@ from delta_savers.model.errors import CheckpointModeMismatchError
 from delta_savers.model.keys import key_to_read
 from delta_savers.model.marker import MARKER, Mode, delta_channels, is_delta, without
 from delta_savers.model.plans import Plan
-from delta_savers.model.upstream import DeltaSnapshot
+from delta_savers.model.upstream import DeltaSnapshot, TranscriptWrite
 
 T = TypeVar("T")
 
@@ -93,7 +93,8 @@ class Gate:
         return CheckpointModeMismatchError(thread_id, f"{REQUIRES_DELTA} {advice}".strip())
 
     def _look_for_deltas(self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata) -> None:
-        if delta_channels(metadata, checkpoint["channel_values"]):
+        values = checkpoint["channel_values"]
+        if delta_channels(metadata, values) or TranscriptWrite in map(type, values.values()):
             self._looking_for_deltas = False
         # By step 1, a subgraph that the first node ran has shown whether it has delta channels.
         elif is_from_graph(config) and metadata.get("step", 0) >= 1:

@@ -16,9 +16,8 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from delta_savers.backends.memory import MemoryStore
-from delta_savers.engine.transcripts import MemoryEngine
 from delta_savers.model.options import Options
-from delta_savers.model.upstream import with_signature
+from delta_savers.model.upstream import Transcript, TranscriptRef, with_signature
 from delta_savers.savers.base import DeltaSaver
 from delta_savers.savers.memory_views import Blobs, Storage, Writes
 from delta_savers.savers.settings import checked
@@ -35,7 +34,7 @@ class InMemorySaver(DeltaSaver):
     def __init__(self, *, serde: SerializerProtocol | None = None, **options: Unpack[Options]) -> None:
         settings = checked(options)
         store = MemoryStore(settings.read_only, settings.compact, settings.timeout)
-        super().__init__(settings.engine(store, serde, MemoryEngine), settings)
+        super().__init__(settings.engine(store, serde), settings)
 
     @classmethod
     def from_conn_string(
@@ -107,6 +106,10 @@ class InMemorySaver(DeltaSaver):
     ) -> Mapping[str, DeltaChannelHistory]:
         """The async twin of `get_delta_channel_history`."""
         return await self._call(partial(self.get_delta_channel_history, config=config, channels=channels))
+
+    async def aget_transcript(self, *, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
+        """The async twin of `get_transcript`."""
+        return await self._call(partial(self.get_transcript, config=config, ref=ref))
 
     async def adelete_thread(self, thread_id: str) -> None:
         """The async twin of `delete_thread`."""

@@ -13,22 +13,24 @@ from delta_savers.backends.postgres.locks import USE_LZ4, lock_id
 from delta_savers.backends.postgres.sessions import Statement
 from delta_savers.backends.postgres.tx import BLOB_KEY, ROW_COLUMNS, SAME_NS, Tables, in_dialect
 from delta_savers.backends.sql import IN_KEY_ORDER, REPLACE_WRITE, WRITE_KEY, json_list
+from delta_savers.backends.transcripts import ENTRY_KEY
 from delta_savers.model.marker import COUNTERS
 from delta_savers.model.rows import Blob
 
 # Planning the second statement takes longer than running it. A plan is kept, so it must not suit only small tables.
 _TRY_LOCKS = """SELECT
     set_config('delta_savers.locked', string_agg(
-        (pg_try_advisory_xact_lock_shared(thread) AND pg_try_advisory_xact_lock(checkpoint))::int::text, '' ORDER BY n
+        (pg_try_advisory_xact_lock_shared(thread) AND pg_try_advisory_xact_lock(checkpoint)
+        AND pg_try_advisory_xact_lock(transcripts) IS NOT FALSE)::int::text, '' ORDER BY n
     ), true),
     set_config('plan_cache_mode', 'force_generic_plan', true), set_config('enable_seqscan', 'off', true),
     set_config('jit', 'off', true), %s
-    FROM unnest($1::bigint[], $2::bigint[]) WITH ORDINALITY locks(thread, checkpoint, n)"""
+    FROM unnest($1::bigint[], $2::bigint[], $3::bigint[]) WITH ORDINALITY locks(thread, checkpoint, transcripts, n)"""
 
 _CHANGES = """SELECT * FROM jsonb_to_recordset($1::jsonb) c(
     n int, thread_id text, checkpoint_ns text, checkpoint_id text, needs text, channels text[], expected int,
     parent_id text, checkpoint text, metadata text, task_id text, task_path text,
-    blobs jsonb, writes jsonb, pieces jsonb, needed_pieces jsonb)"""
+    blobs jsonb, writes jsonb, pieces jsonb, needed_pieces jsonb, entries jsonb)"""
 _EXISTS = f"(SELECT true FROM {{checkpoints}} WHERE {SAME_NS} AND checkpoint_id = %s) IS NOT NULL"
 
 # The conditions of a `Change`, by what it holds.
@@ -48,9 +50,13 @@ _CONDITIONS = {
         SELECT count(*) FROM jsonb_array_elements(needed_pieces) ref, LATERAL (
             SELECT 1 FROM {pieces} WHERE thread_id = c.thread_id
             AND chain = (ref ->> 0)::bigint AND seq = (ref ->> 1)::bigint LIMIT 1) piece)""",
+    "entries": f"""0 = (
+        SELECT count(*) FROM jsonb_array_elements(entries) item, LATERAL (
+            SELECT 1 FROM {{entries}} WHERE {SAME_NS}
+            AND transcript_id = item ->> 0 AND seq = (item ->> 1)::bigint LIMIT 1) entry)""",
 }
 
-# Each item of `blobs`, `writes` and `pieces` is two names, a type, and where its data is in $2.
+# Each item of `blobs`, `writes`, `pieces` and `entries` is two names, a type, and where its data is in $2.
 _ITEM = "item ->> 2, substr($2, (item ->> 3)::int, (item ->> 4)::int) FROM passed, jsonb_array_elements(%s) item"
 _INSERTS = {
     "checkpoint": f"""INSERT INTO {{checkpoints}} ({ROW_COLUMNS})
@@ -63,6 +69,8 @@ _INSERTS = {
         {_ITEM % "writes"} {REPLACE_WRITE}""",
     "pieces": f"""INSERT INTO {{pieces}} (thread_id, chain, seq, type, blob)
         SELECT thread_id, (item ->> 0)::bigint, (item ->> 1)::bigint, {_ITEM % "pieces"} ON CONFLICT DO NOTHING""",
+    "entries": f"""INSERT INTO {{entries}} (stamp, {ENTRY_KEY}, type, blob)
+        SELECT (item ->> 5)::bigint, thread_id, checkpoint_ns, item ->> 0, (item ->> 1)::bigint, {_ITEM % "entries"}""",
 }
 
 
@@ -88,14 +96,16 @@ class Batch:
 
     def statements(self, tables: Tables, lz4: bool) -> list[Statement]:
         entries = [self._entry(number, change) for number, change in enumerate(self._sent.values(), 1)]
-        threads, checkpoints = [], []
+        threads, checkpoints, transcripts = [], [], []
         for change in self._sent.values():
             thread_id, ns, id_ = change.key
             threads.append(str(lock_id(tables.schema, thread_id)))
             checkpoints.append(str(lock_id(tables.schema, thread_id, ns, (change.row and change.row.parent_id) or id_)))
+            transcripts.append(str(lock_id(tables.schema, thread_id, ns)) if change.entries else "NULL")
+        locks = [f"{{{','.join(ids)}}}" for ids in (threads, checkpoints, transcripts)]
         fields = frozenset(_CONDITIONS | _INSERTS).intersection(field for entry in entries for field in entry)
         return [
-            (_TRY_LOCKS % (USE_LZ4 if lz4 else "NULL"), [f"{{{','.join(ids)}}}" for ids in (threads, checkpoints)]),
+            (_TRY_LOCKS % (USE_LZ4 if lz4 else "NULL"), locks),
             (in_dialect(_store_changes(fields), tables), [json_list(entries), b"".join(self._data)]),
         ]
 
@@ -128,6 +138,8 @@ class Batch:
             entry["pieces"] = [self._item(chain, seq, Blob(kind, data)) for chain, seq, kind, data in pieces.new]
         if pieces.needs:
             entry["needed_pieces"] = pieces.needs
+        if change.entries:
+            entry["entries"] = [(*self._item(e.key.id, e.seq, e.blob), e.stamp) for e in change.entries]
         return entry
 
     def _item(self, first: object, second: object, blob: Blob) -> tuple[Any, ...]:
@@ -141,7 +153,10 @@ def _independent(changes: Sequence[Change]) -> dict[int, Change]:
     """By place, the changes whose conditions no other in the batch affects. A statement cannot see its own rows."""
     counted = {(*c.key[:2], c.row.parent_id, channel) for c in changes if c.row for channel in c.channels}
     first: dict[tuple[Any, ...], int] = {}
+    appending: dict[tuple[str, str], int] = {}
     for place, change in enumerate(changes):
+        if change.entries and appending.setdefault(change.key[:2], place) != place:
+            continue
         if change.row or counted.isdisjoint((*change.key, channel) for channel in change.channels):
             first.setdefault((change.key, None if change.row else change.writes[0].task_id), place)
     return {place: changes[place] for place in first.values()}

@@ -1,7 +1,8 @@
 """Advisory locks, which keep writers apart.
 
-A shared commit takes a thread's lock in shared mode, and the lock of the checkpoint that it builds on. Any other write
-takes the thread's lock for itself. Nobody waits inside the server: a writer that finds a lock taken tries again later.
+A shared commit takes a thread's lock in shared mode, and the lock of the checkpoint that it builds on. To add to a
+transcript, it takes the namespace's lock too. Any other write takes the thread's lock for itself.
+Nobody waits inside the server: a writer that finds a lock taken tries again later.
 """
 
 import xxhash

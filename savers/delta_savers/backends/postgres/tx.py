@@ -10,8 +10,10 @@ from psycopg import sql
 from psycopg.errors import UndefinedTable
 
 from delta_savers.backends.postgres.sessions import Statement
+from delta_savers.backends.postgres.transcripts import PostgresTranscripts
 from delta_savers.backends.sql import AT_KEY, IN_KEY_ORDER, PIECES, REPLACE_WRITE, SqlTx, json_list
 from delta_savers.backends.store import Total
+from delta_savers.backends.transcripts import ENTRIES, ENTRY_COLUMNS
 from delta_savers.codec.compact.pieces import Piece, Ref, Span
 from delta_savers.model.keys import Key, Query
 from delta_savers.model.marker import COUNTERS, MARKER
@@ -113,6 +115,7 @@ def in_dialect(statement: str, tables: Tables) -> str:
         blobs=tables.name("checkpoint_blobs"),
         migrations=tables.name("checkpoint_migrations"),
         pieces=tables.name(PIECES),
+        entries=tables.name(ENTRIES),
         value="blob",
         task_path="task_path" if tables.has_task_path else "''",
         texts="jsonb_array_elements_text",
@@ -142,7 +145,14 @@ class PostgresTx(SqlTx):
             "{writes}": "checkpoint_ns, checkpoint_id, task_id, task_path, idx, channel, type, blob",
             "{blobs}": "checkpoint_ns, channel, version, type, blob",
         }
-        return tables | ({"{pieces}": "chain, seq, type, blob"} if self.has_table(PIECES) else {})
+        ours = {"{pieces}": "chain, seq, type, blob", "{entries}": f"checkpoint_ns, {ENTRY_COLUMNS}"}
+        names = map(self._tables.name, (PIECES, ENTRIES))
+        (found,) = self.sql("SELECT to_regclass($1)::oid, to_regclass($2)::oid", *names)
+        return tables | {table: ours[table] for table, oid in zip(ours, found, strict=True) if oid is not None}
+
+    @property
+    def transcripts(self) -> PostgresTranscripts:
+        return PostgresTranscripts(self, self._tables.schema)
 
     def _rows(self, statement: str, *parameters: Any) -> list[Row]:
         found = self.sql(statement, *parameters)

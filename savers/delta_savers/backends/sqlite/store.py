@@ -99,7 +99,8 @@ class SqliteStore(Store):
 
         def commit(connection: sqlite3.Connection) -> list[Outcome]:
             tx = SqliteTx(connection, self._has_task_path)
-            if len(changes) == 1 and not any(changes[0].pieces) and transactions.commits_each_statement(connection):
+            is_one_statement = len(changes) == 1 and not (any(changes[0].pieces) or changes[0].entries)
+            if is_one_statement and transactions.commits_each_statement(connection):
                 outcomes = store(tx)
             else:
                 outcomes = transactions.write(connection, partial(store, tx))

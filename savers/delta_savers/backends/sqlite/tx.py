@@ -11,7 +11,9 @@ from typing import Any
 
 from delta_savers.backends.commits import Change
 from delta_savers.backends.sql import AT_KEY, PIECES, WRITE_KEY, SqlTx, json_list
+from delta_savers.backends.sqlite.transcripts import SqliteTranscripts
 from delta_savers.backends.store import Total
+from delta_savers.backends.transcripts import ENTRIES, ENTRY_COLUMNS
 from delta_savers.codec.compact.pieces import Piece, Ref, Span
 from delta_savers.model.keys import Key, Query, matches
 from delta_savers.model.marker import COUNTERS, MARKER
@@ -92,6 +94,7 @@ def _in_dialect(statement: str, has_task_path: bool) -> tuple[str, tuple[int, ..
         checkpoints="checkpoints",
         writes="writes",
         pieces=PIECES,
+        entries=ENTRIES,
         value="value",
         task_path="task_path" if has_task_path else "''",
         texts="json_each",
@@ -123,9 +126,11 @@ class SqliteTx(SqlTx):
             self._connection.executemany(text, rows)
 
     def try_change(self, change: Change) -> bool:
-        """Store the change if its conditions hold. That is one statement, unless it has pieces."""
+        """Store the change if its conditions hold. That is one statement, unless it has pieces or entries."""
         key, row, writes = change.key, change.row, change.writes
         if len(writes) > _MAX_WRITES_IN_A_STATEMENT or not self.can_take(key.thread_id, change.pieces):
+            return False
+        if change.entries and not self.transcripts.can_take(change.entries):
             return False
         parameters: list[Any] = [*key, json_list(change.channels) if change.channels else None, change.needs]
         if row:
@@ -137,15 +142,24 @@ class SqliteTx(SqlTx):
         stored = self._execute(_TRY_ROW if row else _try_writes(len(writes)), parameters).rowcount > 0
         if stored and change.pieces.new:
             self.put_pieces(key.thread_id, change.pieces.new)
+        if stored and change.entries:
+            self.transcripts.put(change.entries)
         return stored
+
+    @property
+    def transcripts(self) -> SqliteTranscripts:
+        return SqliteTranscripts(self)
 
     def find_tables(self) -> dict[str, str]:
         tables = {
             "{checkpoints}": "checkpoint_ns, checkpoint_id, parent_checkpoint_id, type, checkpoint, metadata",
             "{writes}": "checkpoint_ns, checkpoint_id, task_id, task_path, idx, channel, type, value",
         }
-        if self.sql("SELECT 1 FROM sqlite_master WHERE name = $1", PIECES):
+        ours = self.sql("SELECT name FROM sqlite_master WHERE name IN ($1, $2)", PIECES, ENTRIES)
+        if (PIECES,) in ours:
             tables["{pieces}"] = "chain, seq, type, blob"
+        if (ENTRIES,) in ours:
+            tables["{entries}"] = f"checkpoint_ns, {ENTRY_COLUMNS}"
         return tables
 
     def _rows(self, statement: str, *parameters: Any) -> list[Row]:
@@ -189,11 +203,14 @@ class SqliteTx(SqlTx):
         )
 
     def totals(self, thread_ids: Sequence[str]) -> dict[str, Total]:
-        pieces = "(SELECT total(length(blob)) FROM {pieces} WHERE thread_id = c.thread_id)"
+        ours = "".join(
+            f"+ (SELECT total(length(blob)) FROM {table} WHERE thread_id = c.thread_id)"
+            for table in ("{pieces}", "{entries}")
+            if table in self.tables()
+        )
         found = self.sql(
             f"""SELECT thread_id, total(length(checkpoint) + length(metadata))
-                + (SELECT total(length(value)) FROM writes WHERE thread_id = c.thread_id)
-                + {pieces if "{pieces}" in self.tables() else 0},
+                + (SELECT total(length(value)) FROM writes WHERE thread_id = c.thread_id) {ours},
                 total(json_extract({_METADATA}, '$.{MARKER}') IS 'delta' OR EXISTS (SELECT 1 FROM {_COUNTERS}))
             FROM checkpoints c WHERE thread_id IN (SELECT value FROM json_each($1)) GROUP BY thread_id""",
             json_list(thread_ids),
