@@ -167,6 +167,25 @@ def test_the_saver_stays_off_a_connection_while_its_lock_is_held(new_database, k
     assert saver.get(thread()) is None
 
 
+@pytest.mark.parametrize(
+    ("kind", "make"),
+    [
+        ("aiosqlite", AsyncSqliteSaver),
+        ("async connection", AsyncPostgresSaver),
+        ("async connection", lambda conn, timeout: GatedSaver(OfficialAsyncPostgres(conn), timeout=timeout)),
+    ],
+)
+async def test_the_saver_stays_off_an_async_connection_while_its_lock_is_held(new_database, kind, make):
+    async with AsyncExitStack() as stack:
+        database = database_for(kind, new_database)
+        database.official()
+        saver = make(await connect(kind, database.address, stack), timeout=0.3)
+        async with getattr(saver, "inner", saver).lock:
+            with pytest.raises(StorageError, match="gave up"):
+                await saver.aget(thread())
+        assert await saver.aget(thread()) is None
+
+
 def test_conn_cannot_be_replaced_in_silence():
     with SqliteSaver(":memory:") as saver, pytest.raises(UnsupportedError, match="new saver"):
         saver.conn = object()

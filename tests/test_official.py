@@ -121,6 +121,14 @@ def test_sends_of_a_checkpoint_before_version_4_are_found(new_database):
     assert saver.get(thread())["channel_values"] == {TASKS: [Send("node", 1)]}
 
 
+def test_only_postgres_takes_a_checkpoints_sends_from_its_parent():
+    saver = InMemorySaver()
+    parent = saver.put(thread(checkpoint_ns=""), empty_checkpoint(), {}, {})
+    saver.put_writes(parent, [(TASKS, Send("node", 1))], "task")
+    saver.put(parent, {**empty_checkpoint(), "v": 2}, {}, {})
+    assert saver.get(thread())["channel_values"] == {}
+
+
 def test_a_sqlite_file_from_before_task_path_opens_read_only_as_it_is(new_database):
     sqlite = new_database("sqlite")
     said = talk(line(echo, state=delta_state(5), checkpointer=sqlite.official()), 3)

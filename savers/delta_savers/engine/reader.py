@@ -33,6 +33,7 @@ class Reader:
         self.single_blob = store.single_blob
         self.compact = store.compact
         self._driver_error = store.driver_error
+        self._sends_in_writes = store.backend == "postgres"
         self._memo = None if remembers else Memo(thread_id)
 
     def of(self, thread_id: str) -> "Reader":
@@ -59,7 +60,7 @@ class Reader:
         for channel in layout.lost_snapshots(row, record):
             if channels is None or channel in channels:
                 raise broken(self.thread_id, row.key.id, f"its snapshot of {channel!r} is missing")
-        if isinstance(row.body, str) and record.parent_id and record.head.get("v", 4) < 4:
+        if self._sends_in_writes and record.parent_id and record.head.get("v", 4) < 4:
             self._adopt_sends(record, record.parent_id)
         return record
 

@@ -105,6 +105,12 @@ class _AsyncLock:
         lock = threading.Lock()
         self.acquire, self.release, self.locked = lock.acquire, lock.release, lock.locked
 
+    def __enter__(self) -> None:
+        self.acquire()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.release()
+
     async def __aenter__(self) -> None:
         for pause in pauses(math.inf):
             if self.acquire(blocking=False):
@@ -123,7 +129,7 @@ def _move_to_one_connection(store: SqliteStore, lock: Any, is_async: bool) -> An
     connection.isolation_level = ""  # sqlite3's default, under which the caller's `rollback` works
     connection.execute("PRAGMA busy_timeout = 5000").fetchall()
     conn = wait_for(lambda: aiosqlite.Connection(lambda: connection, 64)) if is_async else connection
-    store.driver = store._driver_for(conn, lock)
+    store.driver = store.driver_for(conn, lock)
     if is_file:
         own.close()
     return conn

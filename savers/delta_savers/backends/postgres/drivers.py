@@ -174,12 +174,14 @@ def _close_pool(pools: PerProcess[Pool]) -> None:
 class AsyncDriver(Driver):
     """The caller's async pool or connection, which only its own event loop may touch."""
 
-    def __init__(self, source: AsyncConnectionPool[Any] | AsyncConnection[Any], workers: Workers) -> None:
+    def __init__(
+        self, source: AsyncConnectionPool[Any] | AsyncConnection[Any], workers: Workers, lock: Any = None
+    ) -> None:
         self._source = source
         self._workers = workers
         self.pooled = isinstance(source, AsyncConnectionPool)
         if isinstance(source, AsyncConnection):
-            _connection_locks.setdefault(source, asyncio.Lock())
+            _connection_locks.setdefault(source, lock or asyncio.Lock())
         with suppress(RuntimeError):  # built outside a loop, it learns which at its first async call
             workers.running_loop()
 

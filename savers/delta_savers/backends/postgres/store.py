@@ -79,7 +79,7 @@ class PostgresStore(Store):
         if isinstance(target, Connection):
             return drivers.SyncConnection(target, lock)
         if isinstance(target, AsyncConnectionPool | AsyncConnection):
-            return drivers.AsyncDriver(target, self.workers)
+            return drivers.AsyncDriver(target, self.workers, lock)
         raise SettingError(f"PostgresSaver takes a URL, or a psycopg pool or connection, not {type(target).__name__}")
 
     def setup(self) -> None:

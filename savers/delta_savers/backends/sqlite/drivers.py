@@ -98,9 +98,9 @@ class Aiosqlite(Driver):
     aiosqlite has no public call for that. tests/test_upstream.py pins the private names that are used here.
     """
 
-    def __init__(self, connection: aiosqlite.Connection) -> None:
+    def __init__(self, connection: aiosqlite.Connection, lock: Any = None) -> None:
         self.connection: Any = connection
-        self._lock = threading.Lock()
+        self._lock = lock or threading.Lock()
 
     def writing(self, work: Work[T], deadline: float) -> T:
         def unless_withdrawn(connection: sqlite3.Connection) -> Any:

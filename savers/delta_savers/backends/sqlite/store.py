@@ -49,21 +49,21 @@ class SqliteStore(Store):
         self._unchecked_bytes = 0
         self._wal_limit = _MAX_WAL_BYTES
         with self._errors():
-            self.driver = self._driver_for(target, lock)
+            self.driver = self.driver_for(target, lock)
         if not isinstance(target, aiosqlite.Connection):
             self.setup()
 
-    def _driver_for(self, target: Target, lock: Any) -> Driver:
+    def driver_for(self, target: Target, lock: Any) -> Driver:
         if isinstance(target, sqlite3.Connection):
             return drivers.borrowed(target, lock)
         if isinstance(target, aiosqlite.Connection):
-            return drivers.Aiosqlite(target)
+            return drivers.Aiosqlite(target, lock)
         if not isinstance(target, str | os.PathLike):
             raise SettingError(
                 f"SqliteSaver takes a path, or a sqlite3 or aiosqlite connection, not {type(target).__name__}"
             )
         if self.location == ":memory:":
-            return drivers.OneConnection(_connect(":memory:"), owned=True)
+            return drivers.OneConnection(_connect(":memory:"), owned=True, lock=lock)
         return OwnConnections(partial(_connect, _file_uri(self.location, self.read_only)))
 
     def setup(self) -> None:
