@@ -3,6 +3,8 @@
 import asyncio
 import random
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing, contextmanager
 from types import NoneType
 
@@ -11,7 +13,7 @@ import pytest
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.runtime import Runtime
 
-from delta_savers import StorageError, ThreadConflictError
+from delta_savers import SqliteSaver, StorageError, ThreadConflictError
 from delta_savers.backends.commits import Change, Outcome
 from delta_savers.codec import layout
 from delta_savers.codec.compact.pieces import PieceBatch
@@ -168,3 +170,26 @@ def test_a_postgres_batch_does_what_its_changes_would_do_one_by_one(new_database
         for change in stored:
             assert memory.store.commit_all([change], 0) == [Outcome.STORED]
     assert memory.query(lambda tx: tx.parents("t")) == postgres.query(lambda tx: tx.parents("t")) != {}
+
+
+AFTER_MAIN_ENDS = """
+import sys, threading
+from langgraph.checkpoint.base import empty_checkpoint
+from delta_savers import SqliteSaver
+
+saver = SqliteSaver(sys.argv[1])
+
+def write(name):
+    threading.main_thread().join()
+    for _ in range(20):
+        saver.put({"configurable": {"thread_id": name, "checkpoint_ns": ""}}, empty_checkpoint(), {}, {})
+
+for name in "abcd":
+    threading.Thread(target=write, args=(name,)).start()
+"""
+
+
+def test_threads_that_outlive_the_main_thread_finish_their_writes(tmp_path):
+    subprocess.run([sys.executable, "-c", AFTER_MAIN_ENDS, tmp_path / "late.db"], check=True, timeout=60)
+    with SqliteSaver(tmp_path / "late.db") as saver:
+        assert len(list(saver.list(None))) == 80

@@ -6,6 +6,7 @@ Every caller waits for the commit that holds its change. One who finds the store
 import asyncio
 import enum
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -44,7 +45,7 @@ class Change:
     writes: Sequence[Write] = ()
     pieces: PieceBatch = NO_PIECES
     entries: Sequence[Entry] = ()
-    is_early: Callable[[], bool] | None = None
+    may_linger: Callable[[], bool] = lambda: False
     """Whether these writes' own checkpoint is still on its way. They then wait a moment, to share its commit."""
 
     def stored_bytes(self) -> int:
@@ -77,6 +78,7 @@ class _Waiter:
     deadline: float
     signal: "threading.Lock | asyncio.Future[None]"
     withdrawn: bool = False
+    """Whether its caller has gone. A cancelled change must not be stored later, perhaps after a delete."""
     outcome: Outcome = Outcome.REFUSED
     error: Exception | None = None
 
@@ -113,12 +115,12 @@ class CommitQueue:
         waiter = _Waiter(change, deadline, signal)
         try:
             self._line().waiters.append(waiter)
-            if not (change.is_early and change.is_early() and signal.acquire(timeout=_LINGER_SECONDS)):
+            if not (change.may_linger() and signal.acquire(timeout=_LINGER_SECONDS)):
                 if self._ask():
                     self._serve_once()
                 signal.acquire()
         finally:
-            waiter.withdrawn = True  # if it was interrupted, it must not be stored later, perhaps after a delete
+            waiter.withdrawn = True
         return waiter.result()
 
     async def _await(self, change: Change, deadline: float) -> Outcome:
@@ -126,7 +128,7 @@ class CommitQueue:
         waiter = _Waiter(change, deadline, signal := loop.create_future())
         try:
             self._line().waiters.append(waiter)
-            if change.is_early and change.is_early() and not self._line().wanted:
+            if change.may_linger() and not self._line().wanted:
                 timer = loop.call_later(_LINGER_SECONDS, self._ask_a_worker)
             else:
                 self._ask_a_worker()
@@ -146,7 +148,13 @@ class CommitQueue:
 
     def _ask_a_worker(self) -> None:
         if self._ask():
+            self._hand_over()
+
+    def _hand_over(self) -> None:
+        try:
             self._workers.start(self._serve_all)
+        except RuntimeError:  # the interpreter is shutting down, and starts no more threads
+            self._serve_all()
 
     def _serve_once(self) -> None:
         """A sync caller commits its own change, and leaves those who came meanwhile to a worker."""
@@ -154,7 +162,7 @@ class CommitQueue:
             self._commit_next()
         finally:
             if self._has_more():
-                self._workers.start(self._serve_all)
+                self._hand_over()
 
     def _serve_all(self) -> None:
         while self._has_more():
@@ -182,9 +190,10 @@ class CommitQueue:
             for waiter, outcome in zip(batch, outcomes, strict=True):
                 waiter.outcome = outcome
         except Exception as error:
-            # One caller's bad change must not fail another's. Refused, each goes on alone, to its own result.
-            if len(batch) == 1:
-                batch[0].error = error
+            # One caller's bad change must not fail another's. Each that has time left goes on alone.
+            for waiter in batch:
+                if len(batch) == 1 or waiter.deadline <= time.monotonic():
+                    waiter.error = error
         finally:
             _wake(batch)
 

@@ -42,7 +42,8 @@ class Superstep:
 
     def writes_to(self, channels: Collection[str]) -> list[Write]:
         """The writes that the run applied to these channels, in order."""
-        applied = [write for writes in self.written.values() for write in writes if write.channel in channels]
+        written = list(self.written.values())  # a task on another thread may add to it
+        applied = [write for writes in written for write in writes if write.channel in channels]
         if self.loaded:
             again = {(write.task_id, write.channel) for write in applied}
             applied += [w for w in self.loaded if w.channel in channels and (w.task_id, w.channel) not in again]
@@ -132,7 +133,7 @@ class Runs:
         # An update completes its config, and `get_state` does not.
         if not (is_from_graph(config) and "callbacks" in config):
             return key
-        key, updates = key.at(key.id.encode().decode()), self._updates()
+        key, updates = key.at(key.id.encode().decode()), self._updates()  # a new string, which only this caller has
         with updates.lock:
             updates.steps[id(key.id), key] = Superstep(follows_full=is_full)
         return key

@@ -55,11 +55,12 @@ def put_writes(
         return
     run = database.runs.find(config, key)
     step = run.at(key.id) if run else database.runs.update_at(key)
-    if step and max(encoded) >= 0:
-        step.written[task_id] = list(encoded.values())
+    offered, has_output = list(encoded.values()), max(encoded) >= 0  # an error or an interrupt has a negative index
+    if step and has_output:
+        step.written[task_id] = offered
         step.unconfirmed.add(task_id)
-    as_offered = yield from _NewWrites(database, key, run, size, list(encoded.values()), step).store()
-    if step and as_offered and max(encoded) >= 0:
+    stored_as_offered = yield from _NewWrites(database, key, run, size, offered, step).store()
+    if step and stored_as_offered and step.written.get(task_id) is offered:
         step.unconfirmed.discard(task_id)
 
 
@@ -255,9 +256,11 @@ class _NewWrites(_Pending):
         needs = min(self.key.id, self.run.saved) if self.run else None
         channels = [write.channel for write in self.writes if write.idx >= 0]
         stored = layout.store_writes(self.writes, self.database.codec, pack)
-        return Change(self.key, self.size, needs or None, channels, writes=stored, is_early=self._is_early)
+        return Change(
+            self.key, self.size, needs or None, channels, writes=stored, may_linger=self._precedes_its_checkpoint
+        )
 
-    def _is_early(self) -> bool:
+    def _precedes_its_checkpoint(self) -> bool:
         return self.run is not None and self.key.id > self.run.sent
 
     def store_under_lock(self, change: Change, reader: Reader) -> None:
@@ -294,19 +297,12 @@ class _NewCheckpoint(_Pending):
         record, step, replayed = self.record, self.step, self.record.replayed()
         moved = {channel for channel in replayed if channel in self.new_versions}
         self.taken = taken = step.writes_to(moved) if step and moved else []
-        if replayed:
-            # Only a run's or an update's word is taken for what moved, and only if the store holds what it wrote.
-            self.may_share = (
-                step is not None
-                and not step.follows_full
-                and moved == {write.channel for write in taken}
-                and step.unconfirmed.isdisjoint([write.task_id for write in taken])
-                and (record.parent_id is not None or record.versions.keys().isdisjoint(replayed))
-            )
+        self.may_share = self._knows_its_writes(replayed, moved, taken)
         row = layout.to_row(record, self.database.codec, self.database.store.single_blob, pack)
         if self.run:
             self.run.sent = self.key.id
-        change = Change(self.key, self.size, record.parent_id, replayed if record.parent_id else (), row, len(taken))
+        channels = replayed if record.parent_id else ()
+        change = Change(self.key, self.size, needs=record.parent_id, channels=channels, row=row, expected=len(taken))
         if self.appends:
             # A run goes on from its parent's pointers. All that can stop it is another run's entries.
             if not (self.run and record.parent_id and all(append.continues() for append in self.appends)):
@@ -314,6 +310,17 @@ class _NewCheckpoint(_Pending):
             plain = (entry for append in self.appends for entry in append.entries)
             change.entries = [entries.to_stored(entry, self.database.codec, pack is not None) for entry in plain]
         return change
+
+    def _knows_its_writes(self, replayed: Sequence[str], moved: set[str], taken: Sequence[Write]) -> bool:
+        """Only a run's or an update's word is taken for what moved, and only if the store holds what it wrote."""
+        record, step = self.record, self.step
+        return not replayed or (
+            step is not None
+            and not step.follows_full
+            and moved == {write.channel for write in taken}
+            and step.unconfirmed.isdisjoint([write.task_id for write in taken])
+            and (record.parent_id is not None or record.versions.keys().isdisjoint(replayed))
+        )
 
     def store_under_lock(self, change: Change, reader: Reader) -> None:
         assert change.row is not None

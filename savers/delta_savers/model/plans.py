@@ -94,6 +94,8 @@ class Workers:
 
     def __init__(self) -> None:
         self._executor = PerProcess(partial(ThreadPoolExecutor, _WORKER_THREADS, "delta-savers"))
+        # Long calls have threads of their own, so that reads and commits never queue behind them.
+        self._long_executor = PerProcess(partial(ThreadPoolExecutor, _WORKER_THREADS, "delta-savers"))
         self.loop: asyncio.AbstractEventLoop | None = None
         """The first event loop to call that is still running. A caller's async connection belongs to it."""
 
@@ -120,7 +122,7 @@ class Workers:
         async def awaiting() -> T:
             token = _abandoned.set(abandoned := threading.Event())
             try:
-                done = self.offload(function)
+                done = self._on(self._long_executor(), function)
             finally:
                 _abandoned.reset(token)
             try:
@@ -132,7 +134,10 @@ class Workers:
         return result
 
     def offload(self, function: Callable[..., T], /, *args: Any) -> Awaitable[T]:
-        return self.running_loop().run_in_executor(self._executor(), contextvars.copy_context().run, function, *args)
+        return self._on(self._executor(), function, *args)
+
+    def _on(self, executor: ThreadPoolExecutor, function: Callable[..., T], /, *args: Any) -> Awaitable[T]:
+        return self.running_loop().run_in_executor(executor, contextvars.copy_context().run, function, *args)
 
     def start(self, function: Callable[[], None]) -> None:
         self._executor().submit(function)

@@ -41,7 +41,9 @@ class Gate:
 
     def get_tuple(self, keeper: Keeper, config: RunnableConfig) -> Plan[CheckpointTuple | None]:
         found = yield from keeper.get_tuple(config)
-        keeper.runs.note_read(config, key_to_read(self.admit(found).config) if found else key_to_read(config).at(""))
+        if found:
+            self.admit(found)
+        keeper.runs.note_read(config, key_to_read(found.config) if found else key_to_read(config).at(""))
         return found
 
     def put(

@@ -144,7 +144,7 @@ class _Watchdog:
 
     def _end_overdue(self) -> None:
         for connection, deadline in self.deadlines.copy().items():
-            if deadline < time.monotonic():
+            if deadline < time.monotonic() and self.deadlines.get(connection) == deadline:
                 with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(connection.fileno())) as twin:
                     twin.shutdown(socket.SHUT_RDWR)
 
