@@ -40,7 +40,7 @@ def config(thread):
 def bytes_from(port):
     """What this process has received on its open connections to a port."""
     total = 0
-    for descriptor in Path("/proc/self/fd").iterdir():
+    for descriptor in filter(Path.is_socket, Path("/proc/self/fd").iterdir()):
         with suppress(OSError), socket.fromfd(int(descriptor.name), socket.AF_INET, socket.SOCK_STREAM) as each:
             if each.getpeername()[1:2] == (port,):
                 info = each.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.size)
