@@ -108,7 +108,7 @@ def caches(timed):
     print("| workers | servers | cadence | ms a turn: none / memory / Redis | none over Redis | KB read a turn |")
     print("|---|---|---|---|---|---|")
     with servers.postgres_url() as postgres_url, servers.redis_url() as redis_url:
-        for workers, away, frequency in [(2, 0, 10), (8, 0, 10), (2, 1, 10), (8, 1, 10), (2, 0, 50), (8, 1, 50)]:
+        for workers, away, frequency in [(2, 0, 10), (8, 0, 10), (2, 1, 10), (8, 1, 10), (2, 1, 50)]:
             found = compare_caches(postgres_url, redis_url, workers, away, timed, snapshot_frequency=frequency)
             times = " / ".join(f"{seconds * 1000:.1f}" for seconds, _ in found.values())
             sizes = " / ".join(f"{size / 1000:.0f}" for _, size in found.values())
@@ -144,7 +144,10 @@ async def visit_threads(path, mode, compact, is_ours):
         gc.collect()
         watcher = asyncio.create_task(watch_loop())
         # The official saver keeps nothing of a thread, so a fifth of them show its peak.
+        # Stalls are those of the last fifth, so that both sides have as many chances of a long one.
         for thread in range(THREADS if is_ours else THREADS // 5):
+            if thread == THREADS - THREADS // 5:
+                stalls.clear()
             await app.ainvoke({"messages": [question(TURNS)]}, config(thread))
             for _ in range(4):
                 assert len((await app.aget_state(config(thread))).values["messages"]) == 4 * (TURNS + 1)
@@ -170,7 +173,7 @@ def memory():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help="caches or memory; both by default")
-    parser.add_argument("--turns", type=int, default=80, help="timed turns for each cache; a multiple of ten")
+    parser.add_argument("--turns", type=int, default=60, help="timed turns for each cache; a multiple of ten")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - {"caches", "memory"}:
         parser.error(f"unknown part: {', '.join(unknown)}")

@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 import redis
 import redis.asyncio
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, RemoveMessage
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver as OfficialMemory
 from langgraph.types import Command
@@ -29,6 +29,7 @@ from delta_savers import (
 )
 from delta_savers.codec.memo import Memos
 from delta_savers.config import DatabaseConfig
+from delta_savers.engine import cache_records
 from tests.support import servers
 from tests.support.databases import internals
 from tests.support.graphs import ask, delta_state, echo, history, line, long_text, read, say, talk, thread
@@ -113,7 +114,7 @@ def test_one_limit_bounds_all_that_a_saver_keeps(new_database, compact, mode, li
         full = kept()
         for name in names:
             internals(saver).forget(name)
-        assert limit // 2 - 2**16 < full - kept() <= limit + 2**12
+        assert limit // 3 - 2**16 < full - kept() <= limit + 2**12
     finally:
         tracemalloc.stop()
 
@@ -121,10 +122,10 @@ def test_one_limit_bounds_all_that_a_saver_keeps(new_database, compact, mode, li
 def test_the_thread_that_was_used_longest_ago_goes_first_and_whole():
     memos = Memos(2**20)
     for name in "abc":
-        memos.weigh(memos.of(name), "part", 300_000)
+        memos.weigh(memos.of(name), "part", 240_000)
         memos.write(name, {"group": {"id": b"step"}}, memos.read(name, []).lease, [])
     memos.of("a")
-    memos.weigh(memos.of("d"), "part", 300_000)
+    memos.weigh(memos.of("d"), "part", 240_000)
     memos.weigh(memos.of("too large"), "part", 2**20)
     assert [(bool(memos.of(n).groups), bool(memos.of(n).sizes)) for n in "abc"] == [(1, 1), (0, 0), (1, 1)]
     assert memos.stats()["evictions"] == 1
@@ -152,7 +153,7 @@ def test_a_memory_limit_is_a_size_as_people_type_it():
             GatedSaver(OfficialMemory(), memory_limit=typed),
             CachedHistorySaver(OfficialMemory(), memory_limit=typed),
         ]
-        assert {saver._settings.memos.max_bytes for saver in savers} == {size}
+        assert {saver._settings.memos.limit for saver in savers} == {size}
     for wrong in (128, "0.5", -1, True, None, "lots", "1 MB of it", "nan"):
         with pytest.raises(SettingError, match=r"memory_limit.*bytes"):
             InMemorySaver(memory_limit=wrong)
@@ -354,21 +355,37 @@ def workers(new_database, redis_url, redis_cache):
         yield [(database.open(cache=cache, snapshot_frequency=8), cache) for cache in (redis_cache, other)]
 
 
-def test_a_worker_fetches_only_the_steps_that_it_lacks(workers, monkeypatch):
-    fetched, fetch = [], RedisCache.read
+def test_workers_send_and_fetch_only_what_is_new(workers):
+    def traffic():
+        counts = cache._client.info("stats")
+        return counts["total_net_input_bytes"] + counts["total_net_output_bytes"]
 
-    def recording(*args):
-        found = fetch(*args)
-        fetched.extend((args[0], name) for records in found.groups.values() for name in records)
-        return found
-
-    monkeypatch.setattr(RedisCache, "read", recording)
-    for turn in range(12):
+    seeded, before = transcript(300), 0
+    workers[0][0].attach(line(echo)).update_state(thread(), {"messages": seeded}, "n0")
+    for turn in range(16):
+        workers[1 - turn % 2][1].flush()
         saver, cache = workers[turn % 2]
-        talk(saver.attach(line(echo)), 1, start=turn)
-        cache.flush()
-    assert len(read(saver.attach(line(echo)))) == 24 and len(set(fetched)) == len(fetched) > 12
-    assert [saver.stats()["misses"] for saver, _ in workers] == [0, 0]
+        before = traffic() if turn == 6 else before
+        assert len(saver.attach(line(echo)).invoke(say(str(turn)), thread())["messages"]) == 1202 + 2 * turn
+    # Two snapshots went by. Whole, each would have been sent once and fetched once.
+    assert traffic() - before < len(repr(seeded)) and [saver.stats()["misses"] for saver, _ in workers] == [0, 0]
+
+
+@pytest.mark.parametrize("secret", [False, True], ids=["plain", "encrypted"])
+def test_snapshots_that_share_chunks_read_as_without_a_cache(new_database, backend, encrypted, secret, monkeypatch):
+    monkeypatch.setattr(cache_records, "CHUNK_BYTES", 100)
+    database, options = new_database("sqlite"), {"snapshot_frequency": 3, "serde": encrypted if secret else None}
+    *apps, cold = (database.open(cache=each, **options).attach(line(echo)) for each in (backend, backend, None))
+    for turn in range(12):
+        talk(app := apps[turn % 2], 1, start=turn)
+        edited = app.get_state(thread()).values["messages"][turn]
+        edit = RemoveMessage(edited.id) if turn % 3 else edited.model_copy(update={"content": edited.content.upper()})
+        app.update_state(thread(), {"messages": [edit]}, "n0")
+        if turn == 8 and backend.name == "redis":
+            (key,) = keys(backend)
+            assert backend._client.hdel(key, max(name for name in backend._client.hkeys(key) if b":#" in name))
+        assert read(apps[0]) == read(apps[1]) == read(cold)
+    assert backend.stats()["hits"] > 8 * backend.stats()["misses"]
 
 
 def test_paging_through_old_states_leaves_the_newest_in_redis(workers):

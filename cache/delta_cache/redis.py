@@ -54,10 +54,8 @@ end
 if ARGV[2] ~= '0' then redis.call('EXPIRE', key, ARGV[2]) end
 local reply = {{lease}}
 for _, field in ipairs(in_groups(ARGV[3])) do
-  if not held[field] then
-    reply[#reply + 1] = field
-    reply[#reply + 1] = redis.call('HGET', key, field)
-  end
+  reply[#reply + 1] = field
+  reply[#reply + 1] = not held[field] and redis.call('HGET', key, field)
 end
 return reply
 """
@@ -65,8 +63,14 @@ _WRITE = f"""{_PRELUDE}
 if lease ~= ARGV[1] then return 0 end
 if greater(ARGV[4], newest) then newest = ARGV[4] end
 redis.call('HSET', key, 'newest', newest)  -- first, because a full server refuses only a script's first write
-for _, field in ipairs(in_groups(ARGV[3])) do redis.call('HDEL', key, field) end
-for i = 5, #ARGV, 2 do redis.call('HSET', key, ARGV[i], ARGV[i + 1]) end
+local written = {{}}
+for i = 5, #ARGV, 2 do
+  written[ARGV[i]] = true
+  if ARGV[i + 1] ~= '' then redis.call('HSET', key, ARGV[i], ARGV[i + 1]) end
+end
+for _, field in ipairs(in_groups(ARGV[3])) do
+  if not written[field] then redis.call('HDEL', key, field) end
+end
 if ARGV[2] ~= '0' then redis.call('EXPIRE', key, ARGV[2]) end
 return 1
 """
@@ -139,7 +143,7 @@ class RedisCache(Cache):
         return time.monotonic() < self._paused_until
 
     def read(self, key: str, groups: Collection[str], held: Found = NO_ANSWER) -> Found:
-        """The records in `groups`, less those that the caller has `held` under the same lease."""
+        """The records in `groups`. Those that the caller has `held` under the same lease are not sent again."""
         if key in self._missed_purges and not self._purge(key):
             return NO_ANSWER
         self._queue().flush(key)
@@ -151,7 +155,7 @@ class RedisCache(Cache):
         found: dict[str, dict[str, bytes]] = {}
         for field, record in zip(reply[1::2], reply[2::2], strict=True):
             group, _, record_id = field.decode(errors="replace").partition(":")
-            found.setdefault(group, {})[record_id] = record
+            found.setdefault(group, {})[record_id] = held.groups[group][record_id] if record is None else record
         lease = reply[0].decode(errors="replace")
         if not (len(lease) == 16 and lease.isascii()):
             self._purge(key)
@@ -176,6 +180,8 @@ class RedisCache(Cache):
             batch.refused()
 
     def invalidate(self, key: str, after: str | None = None) -> None:
+        if after is not None:
+            self._queue().flush(key)  # its lease is about to end
         if after is None or self._run(_INVALIDATE_AFTER, key, secrets.token_hex(8), after) is _FAILED:
             self._purge(key)
 

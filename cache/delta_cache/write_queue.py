@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 
 from delta_cache.base import Groups
 
+KEEP = b""
+"""In place of a record that the entry already has, and is to keep though its group is replaced."""
+
 # Beyond this a write is dropped, which costs some reader a miss.
 MAX_WAITING_BYTES = 16 * 2**20
 
@@ -44,7 +47,9 @@ class WriteQueue:
                 with suppress(RuntimeError):  # the interpreter is exiting
                     self._sender.submit(self.flush, key)
             for group, records in groups.items():
-                batch.groups[group] = {**({} if group in replace else batch.groups.get(group, {})), **records}
+                earlier = batch.groups.get(group, {})
+                merged = {name: record or earlier.get(name, KEEP) for name, record in records.items()}
+                batch.groups[group] = merged if group in replace else earlier | merged
             batch.replace.update(replace)
             batch.size += size
             self._waiting_bytes += size

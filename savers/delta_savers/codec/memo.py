@@ -17,6 +17,8 @@ MAX_RETURNED_LISTS = 32
 # A part is weighed again only once it has changed by this much. The charge for an empty memo covers the error.
 _SLACK_BYTES = 4096
 _EMPTY_BYTES = 4 * _SLACK_BYTES
+# The rest of the limit is for what the allocator wastes, and for writes on their way to Redis.
+_USABLE = 0.8
 
 ReadCount = tuple[int, int]
 """The digest of a block that has no template yet, and how many reads in a row have met it."""
@@ -59,7 +61,8 @@ class Memos(LocalCache[Memo]):
     """
 
     def __init__(self, limit: int = DEFAULT_MEMORY_LIMIT, max_threads: int | None = None) -> None:
-        super().__init__(max_threads or sys.maxsize, limit)
+        super().__init__(max_threads or sys.maxsize, int(limit * _USABLE))
+        self.limit = limit
         self._returned: PerProcess[list[_Returned]] = PerProcess(list)
 
     def weigh(self, memo: Memo, part: object, size: int) -> None:
@@ -74,7 +77,7 @@ class Memos(LocalCache[Memo]):
         self.invalidate(thread_id)
 
     def defer_free(self, memo: Memo, items: list[Any], size: int) -> None:
-        """Keep a reference to the items of a list that is being returned. Such lists get a third of the limit."""
+        """Keep a reference to the items of a list that is being returned. Such lists get a third of the room."""
         entries, returned = self._entries(), self._returned()
         with entries.lock:
             if _UNSHARED is None or not entries.holds(memo) or size > self.max_bytes // 3:

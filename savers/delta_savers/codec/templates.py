@@ -8,6 +8,7 @@ from typing import Any
 from delta_savers.codec import messages, wire
 
 _CONTAINER_BYTES = 150
+_EMPTY: dict[Any, Any] = {}
 
 
 def _picker(places: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
@@ -29,8 +30,8 @@ class Template:
         ]
         regular = list(filter(None, parsed))
         self.encoded = b"".join(members)
-        self._irregular = [(place, member) for place, member in enumerate(members) if not parsed[place]]
-        self._classes = [cls for cls, _ in regular]
+        self._irregular = tuple((place, member) for place, member in enumerate(members) if not parsed[place])
+        self._classes = tuple(cls for cls, _ in regular)
         dicts = [messages.with_own_keys(*message) for message in regular]
         lists: list[list[Any]] = []
         links: list[tuple[int, Any, int]] = []
@@ -46,7 +47,7 @@ class Template:
                     todo.append((place, child))
                     container[key] = None
         # The garbage collector does not track a new dict or a tuple that holds no container.
-        self._dicts = tuple(dict(flat.items()) for flat in dicts)
+        self._dicts = tuple(dict(flat.items()) or _EMPTY for flat in dicts)
         self._lists = tuple(map(tuple, reversed(lists)))
         parents, keys, children = zip(*links, strict=True) if links else ((), (), ())
         self._parents, self._children = _picker(parents), _picker(children)

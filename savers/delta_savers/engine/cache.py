@@ -1,25 +1,23 @@
-"""The history cache: steps as records that are encrypted like the database's rows, and checked against their place."""
+"""The history cache: each thread's last snapshot and the steps since, so that a read need not walk its ancestors."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
-
-import xxhash
-from ormsgpack import packb, unpackb
 
 from delta_cache import Cache, RedisCache
 from delta_cache.base import Found, Groups, digest
 from delta_cache.memory import is_own
 from delta_cache.redis import NO_ANSWER
+from delta_cache.write_queue import KEEP
 from delta_savers.codec.memo import Memos
 from delta_savers.codec.values import Codec
 from delta_savers.engine import history
+from delta_savers.engine.cache_records import RecordCodec
 from delta_savers.engine.history import Step, Trace
 from delta_savers.model.keys import Key
 from delta_savers.model.plans import Plan, Workers
-from delta_savers.model.rows import Blob
 
-_FORMAT = "steps-1"
+_FORMAT = "steps-2"
 # Older steps than these are folded into one, so a channel that is rarely written stays cheap to read.
 _RECENT_STEPS = 96
 
@@ -35,7 +33,7 @@ class Source(Protocol):
 
 
 class HistoryCache:
-    """History in one backend."""
+    """History in one backend. A thread is an entry, and each of its channels a group of records."""
 
     def __init__(self, backend: Cache, source: Source) -> None:
         self.backend = backend
@@ -51,7 +49,7 @@ class HistoryCache:
     ) -> Plan[dict[str, list[Step]]]:
         """Each channel's history at `key`. What the cache lacks comes from `walk`, and is then cached."""
         groups = {channel: _group(key, channel, variant) for channel in channels}
-        lease, cached = yield from self._read(codec, key, groups)
+        held, cached = yield from self._read(codec, key, groups)
         found = _complete(cached, key.id)
         fill = {channel: steps for channel, steps in found.items() if len(steps) > 2 * _RECENT_STEPS}
         if missed := [channel for channel in cached if channel not in found]:
@@ -62,47 +60,42 @@ class HistoryCache:
         else:
             self.backend.count("hits", *(["compose_hits"] if any(len(s) > 1 for s in found.values()) else []))
         if fill:
-            records = self._encode(codec, key, {groups[channel]: _shortened(fill[channel]) for channel in fill})
+            records = self._encode(codec, key, {groups[ch]: _shortened(fill[ch]) for ch in fill}, held.groups)
             is_newest = all(key.id >= max(cached[channel], default="") for channel in fill)
-            self._write(key, records, lease, list(records), is_newest)
+            self._write(key, records, held, list(records), is_newest)
         return found
 
-    def lease(self, key: Key) -> Plan[str]:
-        """Call this before a checkpoint is stored. If the thread is deleted after that, `add` stores nothing."""
-        found = yield from self._call(self.backend.read, self._entry(key.thread_id), ())
-        return str(found.lease)
+    def before_put(self, key: Key, channels: Collection[str]) -> Plan[Found]:
+        """The lease, and the records of the channels that the checkpoint has snapshots of, for `add`.
 
-    def add(self, codec: Codec, key: Key, steps: Mapping[str, Step], lease: str) -> None:
+        If the thread is deleted after this call, `add` stores nothing.
+        """
+        return self._call(self.backend.read, self._entry(key.thread_id), [_group(key, ch) for ch in channels])
+
+    def add(self, codec: Codec, key: Key, steps: Mapping[str, Step], held: Found) -> None:
         """One more step for each channel. One that has no parent makes the channel's earlier steps needless."""
         if groups := {_group(key, channel): [step] for channel, step in steps.items()}:
             replace = [group for group, (step,) in groups.items() if step.parent_id is None]
-            self._write(key, self._encode(codec, key, groups), lease, replace, is_newest=True)
+            self._write(key, self._encode(codec, key, groups, held.groups), held, replace, is_newest=True)
 
     def invalidate(self, thread_id: str, after: str | None = None) -> Plan[None]:
         return self._call(self.backend.invalidate, self._entry(thread_id), after)
 
-    def _read(self, codec: Codec, key: Key, groups: Mapping[str, str]) -> Plan[tuple[str, Cached]]:
-        found = yield from self._call(self.backend.read, self._entry(key.thread_id), list(groups.values()))
-        return found.lease, self._decode(codec, key, groups, found.groups)
+    def _read(self, codec: Codec, key: Key, groups: Mapping[str, str]) -> Plan[tuple[Found, Cached]]:
+        """`groups` names each channel's group."""
+        held = yield from self._call(self.backend.read, self._entry(key.thread_id), list(groups.values()))
+        return held, self._decode(codec, key, groups, held.groups)
 
-    def _write(self, key: Key, records: Groups, lease: str, replace: Sequence[str], is_newest: bool) -> None:
-        self.backend.write(self._entry(key.thread_id), records, lease, replace)
+    def _write(self, key: Key, records: Groups, held: Found, replace: Sequence[str], is_newest: bool) -> None:
+        self.backend.write(self._entry(key.thread_id), records, held.lease, replace)
 
-    def _encode(self, codec: Codec, key: Key, groups: Mapping[str, Sequence[Step]]) -> Groups:
+    def _encode(self, codec: Codec, key: Key, steps: Mapping[str, Sequence[Step]], held: Groups) -> Groups:
         entry = self._entry(key.thread_id)
-        return {group: {step.id: _to_record(codec, entry + group, step) for step in groups[group]} for group in groups}
+        return {group: RecordCodec(codec, entry + group).encode(steps[group], held.get(group, {})) for group in steps}
 
-    def _decode(self, codec: Codec, key: Key, groups: Mapping[str, str], records: Groups) -> Cached:
-        """`groups` names each channel's group. A damaged record is left out."""
-        entry = self._entry(key.thread_id)
-        steps: Cached = {channel: {} for channel in groups}
-        for channel, group in groups.items():
-            for checkpoint_id, record in records.get(group, {}).items():
-                try:
-                    steps[channel][checkpoint_id] = _to_step(codec, entry + group, checkpoint_id, record)
-                except Exception:
-                    self.backend.count("errors")
-        return steps
+    def _decode(self, codec: Codec, key: Key, groups: Mapping[str, str], held: Groups) -> Cached:
+        entry, damaged = self._entry(key.thread_id), partial(self.backend.count, "errors")
+        return {ch: RecordCodec(codec, entry + name).decode(held.get(name, {}), damaged) for ch, name in groups.items()}
 
     def _entry(self, thread_id: str) -> str:
         """A saver's own memory holds one database's threads. Any other backend may be shared."""
@@ -113,7 +106,7 @@ class HistoryCache:
 
 
 class TieredHistoryCache(HistoryCache):
-    """The saver's memory in front of Redis, which is asked only for the steps that memory lacks.
+    """The saver's memory in front of Redis, which sends only the records that memory lacks.
 
     Memory takes over the lease of the entry in Redis, and drops its records when that lease ends. So nothing is
     written to Redis unless the database had it after the lease began.
@@ -125,49 +118,47 @@ class TieredHistoryCache(HistoryCache):
         super().__init__(backend, source)
         self._memos = memos
 
-    def lease(self, key: Key) -> Plan[str]:
-        held = self._memos.read(key.thread_id, ())
-        return (yield from self._fetch(key, (), held)).lease if is_own(held.lease) else held.lease
+    def before_put(self, key: Key, channels: Collection[str]) -> Plan[Found]:
+        held = self._memos.read(key.thread_id, [_group(key, channel) for channel in channels])
+        return (yield from self._refresh(key, (), held)) if is_own(held.lease) else held
 
-    def _read(self, codec: Codec, key: Key, groups: Mapping[str, str]) -> Plan[tuple[str, Cached]]:
+    def _read(self, codec: Codec, key: Key, groups: Mapping[str, str]) -> Plan[tuple[Found, Cached]]:
         held = self._memos.read(key.thread_id, groups.values())
-        cached = self._decode(codec, key, groups, held.groups)
-        if len(_complete(cached, key.id)) == len(groups):
-            return held.lease, cached
-        lease, fetched = yield from self._fetch(key, list(groups.values()), held)
-        if lease != held.lease:
-            held, cached = Found(lease, {}), {channel: {} for channel in groups}
-        for channel, steps in self._decode(codec, key, groups, fetched).items():
-            cached[channel] |= steps
-        needed = {}
-        for channel, history_steps in _complete(cached, key.id).items():
-            records = {**held.groups.get(groups[channel], {}), **fetched.get(groups[channel], {})}
-            needed[groups[channel]] = {step.id: records[step.id] for step in history_steps}
-        self._memos.write(key.thread_id, needed, lease, needed)
-        return lease, cached
+        if all(key.id in held.groups.get(group, ()) for group in groups.values()):
+            cached = self._decode(codec, key, groups, held.groups)
+            if len(_complete(cached, key.id)) == len(groups):
+                return held, cached
+        held = yield from self._refresh(key, list(groups.values()), held)
+        return held, self._decode(codec, key, groups, held.groups)
 
-    def _fetch(self, key: Key, groups: Sequence[str], held: Found) -> Plan[Found]:
-        """The records that Redis has beyond those `held`. While it does not answer, memory serves alone."""
-        found: Found = NO_ANSWER
-        if not self.backend.paused:
-            found = yield from self._call(self.backend.read, self._entry(key.thread_id), groups, held)
+    def _refresh(self, key: Key, groups: Sequence[str], held: Found) -> Plan[Found]:
+        """Make memory's copy of `groups` the same as Redis's. While Redis does not answer, memory serves alone."""
+        if self.backend.paused:
+            return held
+        found: Found = yield from self._call(self.backend.read, self._entry(key.thread_id), groups, held)
         if found is NO_ANSWER:
-            return Found(held.lease, {})
+            return held
         self._memos.replace_lease(key.thread_id, held.lease, found.lease)
+        self._memos.write(key.thread_id, found.groups, found.lease, groups)
         return found
 
-    def _write(self, key: Key, records: Groups, lease: str, replace: Sequence[str], is_newest: bool) -> None:
-        self._memos.write(key.thread_id, records, lease, replace)
+    def _write(self, key: Key, records: Groups, held: Found, replace: Sequence[str], is_newest: bool) -> None:
+        self._memos.write(key.thread_id, records, held.lease, replace)
         # One caller who pages through old states must not take the newest from every other worker.
         if is_newest:
-            refused = partial(self._memos.replace_lease, key.thread_id, lease)
-            self.backend.write(self._entry(key.thread_id), records, lease, replace, refused)
+            changes = {group: _changes(records[group], held.groups.get(group, {})) for group in records}
+            refused = partial(self._memos.replace_lease, key.thread_id, held.lease)
+            self.backend.write(self._entry(key.thread_id), changes, held.lease, replace, refused)
 
 
 def history_cache(backend: Cache, source: Source, memos: Memos) -> HistoryCache:
     if isinstance(backend, RedisCache):
         return TieredHistoryCache(backend, source, memos)
     return HistoryCache(backend, source)
+
+
+def _changes(records: Mapping[str, bytes], held: Mapping[str, bytes]) -> dict[str, bytes]:
+    return {name: KEEP if record is held.get(name) else record for name, record in records.items()}
 
 
 def _complete(cached: Cached, checkpoint_id: str) -> dict[str, list[Step]]:
@@ -182,24 +173,3 @@ def _group(key: Key, channel: str, variant: str = "") -> str:
 
 def _shortened(steps: list[Step]) -> list[Step]:
     return [*steps[:_RECENT_STEPS], history.fold(steps[_RECENT_STEPS:])] if len(steps) > _RECENT_STEPS + 1 else steps
-
-
-def _to_record(codec: Codec, place: str, step: Step) -> bytes:
-    # A Blob is a named tuple, which msgpack takes only through `default`.
-    kind, data = "step", packb((place, *step), default=tuple)
-    if codec.cipher:
-        kind, data = codec.encrypt(Blob(kind, data))
-    return b"".join((xxhash.xxh3_64_digest(data), kind.encode(), b"\0", data))
-
-
-def _to_step(codec: Codec, place: str, checkpoint_id: str, record: bytes) -> Step:
-    end = record.index(b"\0", 8)
-    data: Any = memoryview(record)[end + 1 :]
-    if xxhash.xxh3_64_digest(data) != record[:8]:
-        raise ValueError("damaged record")
-    if (kind := record[8:end]) != b"step":
-        data = codec.decrypt(Blob(kind.decode(), bytes(data))).data
-    *names, parent_id, seed, writes, stored = unpackb(data)
-    if names != [place, checkpoint_id]:
-        raise ValueError("another checkpoint's record")
-    return Step(checkpoint_id, parent_id, seed and Blob(*seed), [(task, Blob(*w)) for task, w in writes], stored)

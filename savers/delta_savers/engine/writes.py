@@ -85,7 +85,8 @@ def put(
         new.step = database.runs.end_update(parent)
         new.needs_parent = new.needs_parent or database.runs.has_read(config, parent)
     # A subgraph call's namespace is read again only if the call is interrupted.
-    lease = (yield from cache.lease(key)) if cache and ":" not in key.ns and database.store.ready else None
+    cache = cache if ":" not in key.ns and database.store.ready else None
+    held = (yield from cache.before_put(key, record.snapshots())) if cache else None
     # Holding the memo keeps its pieces through this call, even if it is evicted.
     memo = database.codec.memos.of(key.thread_id) if database.store.compact else None
     index = memo.pieces if memo else None
@@ -104,8 +105,8 @@ def put(
         run.saved = key.id
     if index:
         index.tips[key.ns] = key.id
-    if cache and lease and new.taken is not None:
-        cache.add(database.codec, key, history.steps_of(record, new.taken), lease)
+    if cache and held and new.taken is not None:
+        cache.add(database.codec, key, history.steps_of(record, new.taken), held)
     return key.config()
 
 
