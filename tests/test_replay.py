@@ -271,9 +271,7 @@ def test_every_write_by_every_route_gives_full_modes_state(name):
     @settings(max_examples=(60 if name == "add_messages" else 15) * EFFORT)
     @given(turns_for(name), st.sampled_from([2, 3, 50]), st.booleans())
     def check(turns, frequency, official):
-        # Before langgraph 1.2.25, full mode itself splits a bare message tuple that a `Command` wrote.
-        listed = [[[part] if isinstance(part, tuple) else part for part in turn] for turn in turns]
-        expected = script.play(script.full(), listed if name == "add_messages" else turns)
+        expected = script.play(script.full(), turns)
         saver = OfficialMemory() if official else InMemorySaver(mode="delta")
         assert script.play(script.delta(saver, frequency), turns) == expected
         finished.append(isinstance(expected[-1], str))
