@@ -3,6 +3,8 @@
 from benchmarks.measure import Case
 
 ALL = ("sqlite", "postgres", "memory")
+# Of the official savers, only the one in memory stores a `TranscriptChannel`.
+_TRANSCRIPT = {"workload": "transcript", "frequency": None, "against_memory": True, "stores": ALL}
 _FIRST_TEN = {"turns": 0, "timed": 10, "threads": 100}
 
 
@@ -55,6 +57,8 @@ BUSY = [
 UNTUNED = [
     Case("2,000 turns, delta at 50", 1, frequency=50, turns=2000, seeded=1970, timed=40),
     Case("2,000 turns, delta at 50, compact", 1, frequency=50, turns=2000, seeded=1970, timed=40, compact=True),
+    Case("transcript, 200 turns, against memory", 1, seeded=170, timed=40, **_TRANSCRIPT),
+    Case("transcript, 2,000 turns, against memory", 1, turns=2000, seeded=1990, timed=10, **_TRANSCRIPT),
     Case("100 KB messages", 1, workload="big_messages", turns=60, timed=40),
     Case("100 KB messages, compact", 1, workload="big_messages", turns=60, timed=40, compact=True),
     Case("images", 1, workload="images", turns=100, timed=50),

@@ -9,7 +9,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -42,6 +42,8 @@ class Case:
     crowd: int = 0
     seeded: int = 0
     floor: str = ""
+    against_memory: bool = False
+    """Whether the official side is the memory saver, whatever our store."""
     stores: tuple = ("sqlite", "postgres")
 
 
@@ -81,6 +83,8 @@ class Baton:
 class Side:
     def __init__(self, case, database, is_ours, pipe=None):
         self.baton = Baton(pipe, starts=not is_ours)
+        if case.against_memory and not is_ours:
+            database = replace(database, store="memory")
         self.case, self.database, self.is_ours = case, database, is_ours
         self.workload = WORKLOADS[case.workload]
         self.result = Result()

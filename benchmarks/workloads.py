@@ -116,9 +116,9 @@ def _messages_channel(frequency):
     return DeltaChannel(_messages_delta_reducer, snapshot_frequency=frequency) if frequency else add_messages
 
 
-def chat(frequency, size=2048, blocks=False, window=None):
+def chat(frequency, size=2048, blocks=False, window=None, channel=None):
     """The chat loop as a plain graph. With a `frequency`, it uses LangGraph's own delta reducer."""
-    state = TypedDict("State", {"messages": Annotated[list[AnyMessage], _messages_channel(frequency)]})
+    state = TypedDict("State", {"messages": Annotated[list[AnyMessage], channel or _messages_channel(frequency)]})
 
     def tools(state):
         call = state["messages"][-1].tool_calls[0]
@@ -136,6 +136,12 @@ def chat(frequency, size=2048, blocks=False, window=None):
     builder.add_conditional_edges("model", lambda state: "tools" if state["messages"][-1].tool_calls else END)
     builder.add_edge("tools", "model")
     return builder.compile()
+
+
+def transcribed_chat(_):
+    from langgraph.channels.transcript import TranscriptChannel
+
+    return chat(None, channel=TranscriptChannel)
 
 
 def agent(frequency):
@@ -213,6 +219,7 @@ class Workload:
 
 WORKLOADS = {
     "chat": Workload(chat),
+    "transcript": Workload(transcribed_chat),
     "create_agent": Workload(agent),
     "deep_agent": Workload(deep_agent),
     "big_messages": Workload(lambda frequency: chat(frequency, size=100_000)),
