@@ -16,7 +16,7 @@ import pytest
 from langgraph.checkpoint.base import empty_checkpoint
 
 from delta_savers import PostgresSaver, SqliteSaver, StorageError
-from tests.conftest import LONG
+from tests.conftest import LONG, needs
 from tests.support import servers, workers
 from tests.support.databases import Database
 from tests.support.graphs import contents, echo, history, line, long_text, read, talk, thread
@@ -33,13 +33,16 @@ def breakable(own_postgres, compact):
 
 
 @pytest.mark.timeout(0 if LONG else 300)
-def test_a_killed_writer_loses_no_acknowledged_checkpoint(disk):
+@pytest.mark.parametrize("transcript", [False, pytest.param(True, marks=needs("langgraph", "1.3"))])
+def test_a_killed_writer_loses_no_acknowledged_checkpoint(disk, transcript):
     """Half of the kills land inside a write. The rest land anywhere, such as in a commit."""
     chance = random.Random(1)
-    for kill in range(200 if LONG else 8):
+    if transcript:  # so that the tripwire is on its table too
+        talk(disk.open().attach(workers.echoing(transcript)), 1)
+    for kill in range(200 if LONG else 4 if transcript else 8):
         name, mode, inside = str(kill), chance.choice(["delta", "delta", "full"]), kill % 2
         with tripwire(disk, stop_at=chance.randrange(40, 140) if inside else None) as wire:
-            process, pipe = workers.start(workers.write_until_killed, disk, name, mode, wire.changes)
+            process, pipe = workers.start(workers.write_until_killed, disk, name, mode, wire.changes, transcript)
             acknowledged = [pipe.recv()]
             if inside:
                 wire.wait()
@@ -47,7 +50,7 @@ def test_a_killed_writer_loses_no_acknowledged_checkpoint(disk):
                 time.sleep(chance.uniform(0, 0.15))
             kill_running(process)
         with disk.open(mode) as saver:
-            states = history(app := saver.attach(line(echo)), name)
+            states = history(app := saver.attach(workers.echoing(transcript)), name)
             assert {*acknowledged, *workers.received(pipe)} <= states.keys()
             for said in map(contents, states.values()):
                 assert said == [f"{'re:' * (n % 2)}{long_text(n // 2)}" for n in range(len(said))]

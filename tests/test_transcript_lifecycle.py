@@ -2,6 +2,7 @@
 
 import io
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 from langchain_core.messages import RemoveMessage
@@ -12,6 +13,7 @@ from tests.support.databases import STORES, internals
 from tests.support.graphs import contents, delta_state, echo, history, line, long_text, read, say, talk, thread
 from tests.support.servers import wait_until
 from tests.test_cli import run
+from tests.test_formats import FIXTURES, restore_postgres, unzipped
 from tests.test_transcripts import chat, edit, states
 
 pytestmark = needs("langgraph", "1.3")
@@ -155,3 +157,24 @@ def test_a_delta_channel_that_began_as_a_transcript_survives(db, operation):
         saver.prune_threads(["t"], graph=app if "graph" in operation else None)
     assert read(app.copy({"checkpointer": db.open()})) == said and saver.verify() == []
     assert stored(saver) == ((0, 0) if "graph" in operation else (4, 1))
+
+
+@pytest.mark.parametrize("store", STORES)
+def test_format_1_keeps_opening(new_database, store, encrypted):
+    """The fixtures are never written again. Each thread had two turns, an edit and a third turn."""
+    database, options = new_database(store), {"plain": {}, "compact": {}, "encrypted": {"serde": encrypted}}
+    if store == "sqlite":
+        Path(database.address).write_bytes(unzipped("transcripts-1.db.gz"))
+    elif store == "postgres":
+        manual = (FIXTURES.parent.parent / "docs" / "transcripts.md").read_text()
+        database.sql(manual.partition("```sql")[2].partition("```")[0])
+        restore_postgres(database, "transcripts-1.postgres.json.gz")
+    else:
+        database.open().import_threads(FIXTURES / "transcripts-1.export")
+        del options["encrypted"]
+    first, edited = ["0", "re:0", "1", "re:1"], ["0", "re:0", "edited", "re:1", "2", "re:2"]
+    expected = [edited[:n] for n in (6, 5, 4, 4)] + [first[:n] for n in (4, 3, 2, 2, 1, 0)]
+    for thread_id, given in options.items():
+        app = chat(saver := database.open("full", **given))
+        assert states(app, thread_id) == expected and saver.verify([thread_id]) == []
+        assert contents(app.invoke(say("on"), thread(thread_id))) == [*edited, "on", "re:on"]

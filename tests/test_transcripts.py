@@ -240,6 +240,18 @@ def test_the_table_and_the_entries_are_part_of_the_callers_transaction(postgres)
     assert read(chat(postgres.open("full"))) == said
 
 
+def test_an_old_snapshot_cannot_replace_entries_that_it_does_not_see(postgres):
+    talk(other := chat(postgres.open("full")), 1)
+    with closing(psycopg.connect(postgres.address, autocommit=True)) as connection:
+        app = chat(PostgresSaver(connection, compact=postgres.compact))
+        connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+        with pytest.raises(ThreadConflictError), connection.transaction():
+            read(app)
+            said = talk(other, 1, start=1)
+            app.invoke(say("late"), thread())
+    assert read(chat(postgres.open("full"))) == said
+
+
 def test_a_run_on_a_deleted_thread_leaves_no_entry(db):
     def node(state):
         if state["messages"][-1].content == "1":

@@ -10,7 +10,7 @@ import signal
 from benchmarks.workloads import WORKLOADS, fingerprint
 from delta_savers import PostgresSaver, SqliteSaver, StorageError
 from tests.support.databases import Database
-from tests.support.graphs import contents, echo, line, long_text, read, say, talk, thread
+from tests.support.graphs import contents, echo, line, long_text, read, say, talk, thread, transcript_state
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload([__name__])
@@ -41,7 +41,11 @@ def received(pipe):
         return items
 
 
-def write_until_killed(database, pipe, name, mode, changes):
+def echoing(transcript):
+    return line(echo, state=transcript_state()) if transcript else line(echo)
+
+
+def write_until_killed(database, pipe, name, mode, changes, transcript):
     class Acknowledging(SqliteSaver if database.kind == "sqlite" else PostgresSaver):
         def put(self, *args):
             pipe.send((config := super().put(*args))["configurable"]["checkpoint_id"])
@@ -49,7 +53,7 @@ def write_until_killed(database, pipe, name, mode, changes):
 
     changes.watch_sqlite()
     saver = Acknowledging(database.address, mode=mode, compact=database.compact, snapshot_frequency=5)
-    talk(saver.attach(line(echo)), 10_000, name, words=long_text)
+    talk(saver.attach(echoing(transcript)), 10_000, name, words=long_text)
 
 
 OPERATIONS = {
