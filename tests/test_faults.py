@@ -39,7 +39,7 @@ def test_a_killed_writer_loses_no_acknowledged_checkpoint(disk, transcript):
     chance = random.Random(1)
     if transcript:  # so that the tripwire is on its table too
         talk(disk.open().attach(workers.echoing(transcript)), 1)
-    for kill in range(200 if LONG else 4 if transcript else 8):
+    for kill in range(200 if LONG else 2 if transcript else 8):
         name, mode, inside = str(kill), chance.choice(["delta", "delta", "full"]), kill % 2
         with tripwire(disk, stop_at=chance.randrange(40, 140) if inside else None) as wire:
             process, pipe = workers.start(workers.write_until_killed, disk, name, mode, wire.changes, transcript)

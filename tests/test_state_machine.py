@@ -9,7 +9,10 @@ from itertools import islice
 import pytest
 import redis
 
-from tests.conftest import LONG
+from delta_savers.graph import attach
+from tests.conftest import LONG, needs
+from tests.machine import sides
+from tests.machine.graph import build
 from tests.machine.rules import Machine
 from tests.machine.steps import Steps
 
@@ -28,13 +31,33 @@ def flush_redis(cache, request):
 
 @pytest.mark.timeout(0 if LONG else 300)
 def test_delta_answers_equal_full_answers(db, cache, flush_redis, request):
+    assert longest_list_in_examples(2, LONG_LIST, request, db, cache, flush_redis) > LONG_LIST
+
+
+@needs("langgraph", "1.3")
+@pytest.mark.timeout(0 if LONG else 300)
+def test_transcripts_read_as_on_the_official_memory_saver(db, request, monkeypatch):
+    """Messages are a transcript in each graph and subgraph. Our other channels are delta."""
+    from langgraph.channels.transcript import TranscriptChannel
+
+    def transcribed(nodes):
+        for each in attach.graphs(graph := build(nodes)):
+            each.channels["messages"] = TranscriptChannel(list)
+        return graph
+
+    monkeypatch.setattr(sides, "build", transcribed)
+    monkeypatch.setattr(sides.Ours, "other_readers", lambda _: {})  # none of them has `get_transcript`
+    assert longest_list_in_examples(1, 3, request, db, "memory") > 3
+
+
+def longest_list_in_examples(examples, pasted, request, db, cache, flush_redis=None):
     steps = Steps(random.Random(request.node.name + os.environ.get("SEED", "")))
     tally, longest = Counter(), 0
-    for example in range(int(os.environ.get("EXAMPLES", 60 if LONG else 2))):
+    for example in range(int(os.environ.get("EXAMPLES", 60 if LONG else examples))):
         frequency, taken = steps.deal([1, 2, 3, 7, 1000]), []
         with closing(Machine(db, cache, frequency, flush_redis)) as machine:
             try:
-                for step in islice(steps.of(machine, pasted=0 if example % 2 else LONG_LIST), STEPS):
+                for step in islice(steps.of(machine, pasted=0 if example % 2 else pasted), STEPS):
                     taken.append(step)
                     machine.step(*step)
             except Exception as error:
@@ -44,4 +67,4 @@ def test_delta_answers_equal_full_answers(db, cache, flush_redis, request):
         longest = max(longest, machine.longest)
     print(dict(tally), f"longest list: {longest}")
     assert tally["progress"] >= tally["steps"] * 0.4
-    assert longest > LONG_LIST
+    return longest
