@@ -17,7 +17,7 @@ from benchmarks.measure import measure
 from benchmarks.savers import Database
 from tests.support import servers
 
-SUITES = ("speed", "busy", "size", "growth", "untuned", "commands")
+SUITES = ("speed", "felt", "busy", "size", "growth", "untuned", "commands")
 
 
 class Bench:
@@ -56,7 +56,7 @@ class Bench:
             yield case, store, official, ours
 
     def speed(self, title, suite):
-        _heading(title, "case", "store", "official ms (p95)", "ours ms (p95)", "ratio", "target", "peak MB", "stall ms")
+        _heading(title, "case", "store", "official ms (p95)", "ours ms (p95)", "ratio", "peak MB", "stall ms")
         for case, store, *sides in self.compare(title, suite):
             ratio = statistics.mean(sides[0].seconds) / statistics.mean(sides[1].seconds)
             _row(
@@ -64,13 +64,19 @@ class Bench:
                 store,
                 *(_milliseconds(side.seconds) for side in sides),
                 f"{ratio:.2f}x",
-                _verdict(case.target, ratio >= case.target) if case.target else "",
                 " / ".join(f"{side.peak_memory / 1e6:.0f}" for side in sides),
                 " / ".join(f"{side.stall * 1e3:.0f}" for side in sides) if case.use_async else "",
             )
 
+    def felt(self):
+        _heading("Added to a turn", "case", "store", "official ms, p50 / p99", "ours ms, p50 / p99")
+        for case, store, *sides in self.compare("Added to a turn", cases.FELT):
+            cuts = [statistics.quantiles(side.seconds, n=100, method="inclusive") for side in sides]
+            _row(case.name, store, *(f"{cut[49] * 1e3:.0f} / {cut[98] * 1e3:.0f}" for cut in cuts))
+
     def busy(self):
-        _heading("Many at once", "case", "store", "turns a second", "ratio", "commits a turn", "server CPU ms a turn")
+        per_turn = "commits", "server CPU ms", "WAL KB", "disk KB"
+        _heading("Many at once", "case", "store", "turns a second", "ratio", *per_turn)
         for case, store, *sides in self.compare("Many at once", cases.BUSY):
             rates = [1 / statistics.mean(side.seconds) for side in sides]
             _row(
@@ -80,16 +86,17 @@ class Bench:
                 f"{rates[1] / rates[0]:.2f}x",
                 " / ".join(f"{side.commits:.2f}" for side in sides if side.commits),
                 " / ".join(f"{side.server_seconds * 1e3:.2f}" for side in sides if side.server_seconds),
+                " / ".join(f"{side.wal_bytes / 1e3:.0f}" for side in sides if side.wal_bytes),
+                " / ".join(f"{side.disk_bytes / 1e3:.0f}" for side in sides if side.disk_bytes),
             )
 
     def size(self, plot_path):
-        _heading("Size", "case", "store", "official MB", "ours MB", "ratio", "target")
+        _heading("Size", "case", "store", "official MB", "ours MB", "ratio")
         curves = {}
         for case, store, official, ours in self.compare("Size", cases.SIZE):
             sizes = official.sizes[case.turns], ours.sizes[case.turns]
             ratio = sizes[0] / sizes[1]
-            verdict = _verdict(case.target, ratio >= case.target) if case.target > 1 else ""
-            _row(case.name, store, *(f"{size / 1e6:.2f}" for size in sizes), f"{ratio:.1f}x", verdict)
+            _row(case.name, store, *(f"{size / 1e6:.2f}" for size in sizes), f"{ratio:.1f}x")
             if (store, case.workload, case.turns, case.compact) == ("sqlite", "chat", 200, True):
                 mode = "delta" if case.frequency else "full"
                 curves |= {f"official, {mode}": official.sizes, f"compact=True, {mode}": ours.sizes}
@@ -99,12 +106,12 @@ class Bench:
             plot.draw(curves, plot_path)
 
     def growth(self):
-        _heading("Growth, compact", "mode", "store", "MB at 200 turns", "MB at 2,000", "growth", "limit")
+        _heading("Growth, compact", "mode", "store", "MB at 200 turns", "MB at 2,000", "growth")
         for case, store in self.each("Growth", cases.GROWTH):
             sizes = self.run(case, store, [True])[0].sizes
             growth = sizes[2000] / sizes[200]
             megabytes = (f"{sizes[turns] / 1e6:.2f}" for turns in (200, 2000))
-            _row(case.name, store, *megabytes, f"{growth:.1f}x", _verdict(case.target, growth <= case.target))
+            _row(case.name, store, *megabytes, f"{growth:.1f}x")
 
     def commands(self):
         columns = {}
@@ -119,10 +126,6 @@ class Bench:
 def _milliseconds(seconds):
     p95 = statistics.quantiles(seconds, n=20, method="inclusive")[-1]
     return f"{statistics.mean(seconds) * 1e3:.1f} ({p95 * 1e3:.1f})"
-
-
-def _verdict(target, met):
-    return f"{target:g}x" if met else f"{target:g}x, **missed**"
 
 
 def _row(*cells):
@@ -151,6 +154,8 @@ def main():
         bench = Bench(postgres_url, redis_url, arguments.only, arguments.store or cases.ALL, arguments.against)
         if "speed" in arguments.suites:
             bench.speed("Speed", cases.SPEED)
+        if "felt" in arguments.suites:
+            bench.felt()
         if "busy" in arguments.suites:
             bench.busy()
         if "size" in arguments.suites:

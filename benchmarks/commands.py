@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from urllib.parse import urlencode
@@ -18,7 +19,10 @@ COMMANDS = [
     "status",
     "threads",
     "show 0",
+    "threads --where user_id=42",
     "verify",
+    "export {folder}/all.threads",
+    "migrate {folder}/moved.db",
     "copy 0 copy",
     "delete copy --yes",
     "repack --all --yes",
@@ -51,8 +55,9 @@ def _url(database):
 def seconds(database, shape):
     _fill(database, *SHAPES[shape])
     program = Path(sys.executable).with_name("delta-savers")
-    for command in COMMANDS:
-        name, *arguments = command.split()
-        start = time.perf_counter()
-        subprocess.run([program, name, _url(database), *arguments], check=True, stdout=subprocess.DEVNULL)
-        yield time.perf_counter() - start
+    with tempfile.TemporaryDirectory() as folder:
+        for command in COMMANDS:
+            name, *arguments = (word.format(folder=folder) for word in command.split())
+            start = time.perf_counter()
+            subprocess.run([program, name, _url(database), *arguments], check=True, stdout=subprocess.DEVNULL)
+            yield time.perf_counter() - start

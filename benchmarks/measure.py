@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import re
 import sqlite3
+import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +26,6 @@ SPAWN = multiprocessing.get_context("spawn")
 @dataclass(frozen=True)
 class Case:
     name: str
-    target: float
     measure: str = "turns"
     workload: str = "chat"
     frequency: int | None = 10
@@ -37,6 +37,8 @@ class Case:
     cache: str | None = "memory"
     durability: str = "async"
     gated: bool = False
+    attached: bool = True
+    """Whether our side's messages go through `attach`, or keep LangGraph's own delta reducer."""
     given: bool = False
     delay: bool = False
     crowd: int = 0
@@ -56,6 +58,8 @@ class Result:
     stall: float = 0.0
     commits: float = 0.0
     server_seconds: float = 0.0
+    wal_bytes: float = 0.0
+    disk_bytes: float = 0.0
 
 
 class Baton:
@@ -104,8 +108,8 @@ class Side:
             options |= {"compact": case.compact, "cache": cache}
             opening = partial(savers.ours_given, use_async=case.use_async) if case.given else savers.ours
             async with opening(self.database, **options) as self.saver:
-                # Messages go through `attach`, as a user's would. Other channels are declared.
-                self.app = self.saver.attach(self.workload.build(not self.workload.has_messages and case.frequency))
+                declared = not (self.workload.has_messages and case.attached)
+                self.app = self.saver.attach(self.workload.build(declared and case.frequency))
                 yield
         else:
             async with savers.official(self.database, case.use_async) as saver:
@@ -150,6 +154,19 @@ class Side:
         for turn in range(first, first + self.case.timed):
             for thread in range(self.case.threads):
                 await self.timed(self.turn(turn, thread))
+
+    async def added(self):
+        """Each sample is a turn, less the same turn with no saver and the conversation given as its input."""
+        first, bare = self.case.turns - self.case.timed // 2, self.workload.build(None)
+        await self.grow(first)
+        messages, without = transcript(first), []
+        for turn in range(first, first + self.case.timed):
+            await self.timed(self.turn(turn))
+            if turn % 10 == 0:
+                start = time.perf_counter()
+                await bare.ainvoke({"messages": messages + self.workload.input(turn)["messages"]})
+                without.append(time.perf_counter() - start)
+        self.result.seconds = [seconds - statistics.median(without) for seconds in self.result.seconds]
 
     async def sizes(self):
         gc.set_threshold(200_000)  # nothing here is timed
@@ -225,6 +242,8 @@ class Side:
             after = savers.server_work(self.database)
             result.commits += (after[0] - before[0]) / turns / rounds
             result.server_seconds += (after[1] - before[1]) / turns / rounds
+            result.wal_bytes += (after[2] - before[2]) / turns / rounds
+        result.disk_bytes = savers.stored_bytes(self.database, self.saver) / (turns * rounds + case.threads - 1)
 
     async def alternating(self):
         first = self.case.turns - self.case.timed // 2

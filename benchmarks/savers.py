@@ -81,14 +81,14 @@ async def ours_given(database, use_async, **options):
 
 
 def server_work(database):
-    """How many transactions have written to Postgres, and the CPU seconds of its live sessions, if it is local."""
+    """Postgres's count of writing transactions, its live sessions' CPU seconds if it is local, and its WAL bytes."""
     if database.store != "postgres":
-        return 0, 0.0
+        return 0, 0.0, 0
     with psycopg.connect(database.address) as connection:
-        (transactions,) = connection.execute("SELECT txid_current()").fetchone()
+        transactions, wal = connection.execute("SELECT txid_current(), pg_current_wal_lsn() - '0/0'").fetchone()
         sessions = connection.execute("SELECT pid FROM pg_stat_activity WHERE pid <> pg_backend_pid()").fetchall()
     times = [Path(f"/proc/{pid}/schedstat") for (pid,) in sessions]
-    return transactions, sum(int(file.read_text().split()[0]) for file in times if file.exists()) / 1e9
+    return transactions, sum(int(file.read_text().split()[0]) for file in times if file.exists()) / 1e9, int(wal)
 
 
 def stored_bytes(database, saver):

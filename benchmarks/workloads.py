@@ -5,6 +5,7 @@ import hashlib
 import operator
 import re
 import sysconfig
+import time
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -116,7 +117,7 @@ def _messages_channel(frequency):
     return DeltaChannel(_messages_delta_reducer, snapshot_frequency=frequency) if frequency else add_messages
 
 
-def chat(frequency, size=2048, blocks=False, window=None, channel=None):
+def chat(frequency, size=2048, blocks=False, window=None, channel=None, model_seconds=0):
     """The chat loop as a plain graph. With a `frequency`, it uses LangGraph's own delta reducer."""
     state = TypedDict("State", {"messages": Annotated[list[AnyMessage], channel or _messages_channel(frequency)]})
 
@@ -129,8 +130,13 @@ def chat(frequency, size=2048, blocks=False, window=None, channel=None):
         dropped = [RemoveMessage(message.id) for message in state["messages"][:-window]] if window else []
         return {"messages": [*dropped, ToolMessage(content, tool_call_id=call["id"], id=f"result-{call['id']}")]}
 
+    def model(state):
+        if model_seconds:
+            time.sleep(model_seconds)
+        return {"messages": [chat_reply(state["messages"], size)]}
+
     builder = StateGraph(state)
-    builder.add_node("model", lambda state: {"messages": [chat_reply(state["messages"], size)]})
+    builder.add_node("model", model)
     builder.add_node("tools", tools)
     builder.add_edge(START, "model")
     builder.add_conditional_edges("model", lambda state: "tools" if state["messages"][-1].tool_calls else END)
@@ -220,6 +226,7 @@ class Workload:
 WORKLOADS = {
     "chat": Workload(chat),
     "transcript": Workload(transcribed_chat),
+    "slow_chat": Workload(lambda frequency: chat(frequency, model_seconds=0.05)),
     "create_agent": Workload(agent),
     "deep_agent": Workload(deep_agent),
     "big_messages": Workload(lambda frequency: chat(frequency, size=100_000)),
