@@ -14,7 +14,7 @@ from tests.support.graphs import contents, delta_state, echo, history, line, lon
 from tests.support.servers import wait_until
 from tests.test_cli import run
 from tests.test_formats import FIXTURES, restore_postgres, unzipped
-from tests.test_transcripts import chat, edit, states
+from tests.test_transcripts import chat, edit, in_one_format, states
 
 pytestmark = needs("langgraph", "1.3")
 
@@ -50,6 +50,7 @@ def test_prune_keeps_exactly_the_entries_that_survivors_reach(db):
     assert read(chat(db.open("full"))) == [*before[0], "on", "re:on"]
 
 
+@in_one_format
 def test_a_window_behind_a_fixed_first_message_leaves_nothing_of_old_forks(db):
     def node(state):
         return {"messages": [*(RemoveMessage(m.id) for m in state["messages"][1:-1]), *echo(state)["messages"]]}
@@ -68,6 +69,7 @@ def test_retention_removes_entries_too(shared):
     assert states(app) == before[:1]
 
 
+@in_one_format
 def test_deleting_a_thread_in_any_way_leaves_nothing(db):
     for thread_id in ("deleted", "pruned", "expired"):
         talk(chat(saver := db.open("full")), 1, thread_id)

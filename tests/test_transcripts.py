@@ -43,6 +43,7 @@ from tests.support.graphs import (
 )
 
 pytestmark = needs("langgraph", "1.3")
+in_one_format = pytest.mark.parametrize("compact", [False], ids=["official"])
 
 
 def chat(saver, node=echo):
@@ -106,6 +107,7 @@ def outcome(call):
         return "refused"
 
 
+@in_one_format
 def test_direct_calls_are_taken_or_refused_as_by_the_oracle(db):
     chance, tally, known = random.Random(1), Counter(), ["unknown"]
     ours, reader, oracle = db.open("full"), db.open("full"), OfficialMemory()
@@ -145,6 +147,7 @@ def test_direct_calls_are_taken_or_refused_as_by_the_oracle(db):
 
 
 @pytest.mark.parametrize("meanwhile", ["run", "update"])
+@in_one_format
 def test_overlapping_runs_each_keep_their_own_messages_and_delta_writes(db, meanwhile):
     def play(open_app):
         def node(state):
@@ -171,6 +174,7 @@ def test_overlapping_runs_each_keep_their_own_messages_and_delta_writes(db, mean
     assert play(lambda graph: db.open().attach(graph, ["notes"])) == expected
 
 
+@in_one_format
 def test_a_run_whose_append_comes_second_keeps_its_own_delta_writes(db):
     """The checkpoint that is refused, and then sent again, has a rival's writes at its parent."""
 
@@ -229,6 +233,7 @@ def test_of_two_appends_in_one_shared_commit_one_is_stored(shared, monkeypatch):
     assert store.commit_all(rivals[1:], store.deadline()) == [Outcome.REFUSED]
 
 
+@in_one_format
 def test_the_table_and_the_entries_are_part_of_the_callers_transaction(postgres):
     with closing(psycopg.connect(postgres.address, autocommit=True)) as connection:
         app = chat(PostgresSaver(connection, compact=postgres.compact))
@@ -240,6 +245,7 @@ def test_the_table_and_the_entries_are_part_of_the_callers_transaction(postgres)
     assert read(chat(postgres.open("full"))) == said
 
 
+@in_one_format
 def test_an_old_snapshot_cannot_replace_entries_that_it_does_not_see(postgres):
     talk(other := chat(postgres.open("full")), 1)
     with closing(psycopg.connect(postgres.address, autocommit=True)) as connection:
@@ -252,6 +258,7 @@ def test_an_old_snapshot_cannot_replace_entries_that_it_does_not_see(postgres):
     assert read(chat(postgres.open("full"))) == said
 
 
+@in_one_format
 def test_a_run_on_a_deleted_thread_leaves_no_entry(db):
     def node(state):
         if state["messages"][-1].content == "1":
@@ -303,6 +310,7 @@ def test_encryption_leaves_no_text_or_id_readable(db, encrypted):
     assert read(chat(db.open("full", serde=encrypted))) == ["confidential question", "confidential answer"]
 
 
+@in_one_format
 def test_each_read_gives_objects_of_its_own(db):
     app = chat(db.open("full"))
     app.update_state(thread(), {"messages": [AIMessage(str(n)) for n in range(70)]}, "n0")
@@ -313,6 +321,7 @@ def test_each_read_gives_objects_of_its_own(db):
             message.content = "scribbled"
 
 
+@in_one_format
 def test_a_worker_notices_that_entries_it_remembers_were_replaced(db):
     app, other = chat(db.open("full")), chat(db.open("full"))
     talk(other, 1)

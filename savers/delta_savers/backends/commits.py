@@ -19,7 +19,7 @@ from delta_savers.model.keys import Key
 from delta_savers.model.plans import Plan, Workers
 from delta_savers.model.rows import Entry, Row, Write
 
-# Postgres takes two locks for each change, from a table that all its sessions share.
+# Postgres takes two or three locks for each change, from a table that all its sessions share.
 _MAX_CHANGES = 256
 _MAX_BYTES = 4 * 2**20
 # A larger change commits alone, so that small ones do not wait while it is sent.
