@@ -412,6 +412,15 @@ def test_no_turn_waits_for_a_write_and_a_late_one_brings_nothing_back(workers, d
     assert "public" in stored and "secret" not in stored and saver.stats()["bytes"] == 0
 
 
+def test_the_steps_of_a_run_that_stops_at_an_interrupt_reach_redis_by_themselves(workers, monkeypatch):
+    monkeypatch.setattr(process, "SWEEP_SECONDS", 0.05)
+    (saver, cache), (other, _) = workers
+    saver.attach(line(ask)).invoke(say("ask"), thread())
+    queue = cache._queue()
+    servers.wait_until(lambda: not (queue._waiting or queue._in_flight), "the steps to be sent")
+    assert read(other.attach(line(ask))) == ["ask"] and other.stats()["misses"] == 0
+
+
 def test_an_active_threads_entry_does_not_expire(redis_cache):
     talk(app := InMemorySaver(mode="delta", cache=redis_cache).attach(line(echo)), 1)
     (key,) = keys(redis_cache)

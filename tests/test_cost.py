@@ -13,6 +13,7 @@ from delta_savers.backends.sqlite.tx import SqliteTx
 from delta_savers.model.keys import Key
 from tests.support.databases import internals
 from tests.support.graphs import read, thread
+from tests.support.servers import wait_until
 
 
 @pytest.fixture
@@ -73,7 +74,7 @@ def test_a_turn_on_postgres_reads_no_more_rows_late_in_a_thread(new_database):
     assert 0 < counts[1] <= counts[0] < 100
 
 
-def test_a_turn_makes_redis_calls_only_in_the_background(new_database, redis_cache, monkeypatch):
+def test_a_turn_makes_one_redis_call_and_does_not_wait_for_it(new_database, redis_cache, monkeypatch):
     app = new_database("sqlite").open(cache=redis_cache, snapshot_frequency=1000).attach(chat(None))
     grow(app, 1)
     redis_cache.flush()
@@ -82,7 +83,8 @@ def test_a_turn_makes_redis_calls_only_in_the_background(new_database, redis_cac
         redis_cache._client, "execute_command", lambda *args: commands.append(current_thread().name) or execute(*args)
     )
     grow(app, 10, 1)
-    assert 0 < len(commands) <= 50 and all(name.startswith("delta-cache-writer") for name in commands)
+    wait_until(lambda: not redis_cache._queue()._waiting, "the last write", 3)
+    assert 0 < len(commands) <= 12 and all(name.startswith("delta-cache-writer") for name in commands)
 
 
 @pytest.mark.parametrize("mode", ["full", "delta"])

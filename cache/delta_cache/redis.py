@@ -162,11 +162,22 @@ class RedisCache(Cache):
         return Found(lease, found)
 
     def write(
-        self, key: str, groups: Groups, lease: str, replace: Collection[str], refused: Callable[[], None] | None = None
+        self,
+        key: str,
+        groups: Groups,
+        lease: str,
+        replace: Collection[str],
+        refused: Callable[[], None] | None = None,
+        more_follow: bool = False,
     ) -> None:
-        """Returns at once. A background thread sends the records, and calls `refused` if the lease has ended."""
+        """Returns at once. A background thread sends the records, and calls `refused` if the lease has ended.
+
+        If `more_follow`, they wait for the entry's next write, or for a few seconds.
+        """
         if not self.paused:
             self._queue().add(key, lease, groups, replace, refused)
+            if not more_follow:
+                self._queue().send_soon(key)
 
     def flush(self) -> None:
         """Wait until this process's writes have been sent."""

@@ -1,4 +1,4 @@
-"""Write-behind for a cache on another machine. Writes to one entry that are still waiting go as one."""
+"""Write-behind for a cache on another machine. The writes that wait for one entry are sent as one."""
 
 import threading
 from collections.abc import Callable, Collection
@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from delta_cache.base import Groups
+from delta_cache.process import keep_swept
 
 KEEP = b""
 """In place of a record that the entry already has, and is to keep though its group is replaced."""
@@ -33,6 +34,7 @@ class WriteQueue:
         self._sending = threading.Lock()
         self._in_flight: str | None = None
         self._sender = ThreadPoolExecutor(1, "delta-cache-writer")
+        keep_swept(self)
 
     def add(
         self, key: str, lease: str, groups: Groups, replace: Collection[str], refused: Callable[[], None] | None
@@ -44,8 +46,6 @@ class WriteQueue:
             if (batch := self._waiting.get(key)) is None or batch.lease != lease:
                 self.discard(key)
                 batch = self._waiting[key] = Batch(lease, refused)
-                with suppress(RuntimeError):  # the interpreter is exiting
-                    self._sender.submit(self.flush, key)
             for group, records in groups.items():
                 earlier = batch.groups.get(group, {})
                 merged = {name: record or earlier.get(name, KEEP) for name, record in records.items()}
@@ -53,6 +53,14 @@ class WriteQueue:
             batch.replace.update(replace)
             batch.size += size
             self._waiting_bytes += size
+
+    def send_soon(self, key: str) -> None:
+        with suppress(RuntimeError):  # the interpreter is exiting
+            self._sender.submit(self.flush, key)
+
+    def sweep(self) -> None:
+        for key in list(self._waiting):
+            self.send_soon(key)
 
     def discard(self, key: str) -> Batch | None:
         with self._lock:

@@ -12,7 +12,7 @@ from delta_savers.codec.templates import Template
 BLOCK = 32
 # A template costs several decodings, and a conversation that is trimmed from the front keeps no block for long.
 READS_FOR_A_TEMPLATE = 4
-_MESSAGE_BYTES = 1200
+_MESSAGE_BYTES = 1400
 
 
 Slot = tuple[str, str, str]
@@ -57,10 +57,15 @@ def dump(items: list[Any], slot: Slot, memos: Memos, encode: Callable[[Any], byt
 def load(data: bytes, start: int, slot: Slot, memos: Memos, decode: Callable[[bytes], Any]) -> list[Any]:
     items: list[Any] = []
     memo, garbage = memos.of(slot[0]), memos.take_garbage(wire.count(data, start))
+    decoded_bytes = 0  # a copy's text is its template's
     for block in _blocks(data, start, _name(slot), memos, memo):
         del garbage[-BLOCK:]
-        items += block.copy(decode) if isinstance(block, Template) else decode(block)
-    memos.defer_free(memo, items, len(data) + _MESSAGE_BYTES * len(items))
+        if isinstance(block, Template):
+            items += block.copy(decode)
+        else:
+            items += decode(block)
+            decoded_bytes += len(block)
+    memos.defer_free(memo, items, decoded_bytes + _MESSAGE_BYTES * len(items))
     return items
 
 
@@ -70,10 +75,10 @@ def _blocks(data: bytes, start: int, name: str, memos: Memos, memo: Memo) -> Ite
     last = memo.templates.get(name, [])
     blocks: list[Template | ReadCount] = []
     for block in last[: left // BLOCK]:
-        if not (isinstance(block, Template) and data.startswith(block.encoded, at)):
+        if not (isinstance(block, Template) and block.matches(data, at)):
             break
         blocks.append(block)
-        at, left = at + len(block.encoded), left - BLOCK
+        at, left = at + block.length, left - BLOCK
         yield block
     unchanged = len(blocks)
     for count, encoded in wire.runs(data, at, left, BLOCK):
@@ -91,7 +96,7 @@ def _blocks(data: bytes, start: int, name: str, memos: Memos, memo: Memo) -> Ite
 
 def _count_read(before: Template | ReadCount, array: bytes, encoded: bytes) -> Template | ReadCount:
     """What to keep of a block, given what was last in its place."""
-    if isinstance(before, Template) and before.encoded == encoded:
+    if isinstance(before, Template) and before.matches(encoded):
         return before
     digest = xxhash.xxh3_64_intdigest(encoded)
     times = before[1] + 1 if isinstance(before, tuple) and before[0] == digest else 1

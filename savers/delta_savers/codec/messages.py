@@ -187,6 +187,11 @@ def build(classes: Sequence[type[BaseMessage]], fields: Iterable[Fields]) -> lis
     return messages
 
 
+def digest(data: bytes | memoryview) -> bytes:
+    """Its seed is secret, so that nobody can prepare two texts with one digest."""
+    return xxhash.xxh3_128_digest(data, _SEED)
+
+
 def fingerprint(messages: Sequence[Any]) -> bytes | None:
     """Equal for two runs of messages only if they encode the same; None if that cannot be told quickly.
 
@@ -199,4 +204,4 @@ def fingerprint(messages: Sequence[Any]) -> bytes | None:
         fields = packb(list(map(_get_fields, messages)), option=_PLAIN)
     except TypeError:
         return None
-    return xxhash.xxh3_128_digest(fields, _SEED) + bytes(map(_NUMBERS.__getitem__, map(type, messages)))
+    return digest(fields) + bytes(map(_NUMBERS.__getitem__, map(type, messages)))

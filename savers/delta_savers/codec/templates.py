@@ -22,14 +22,26 @@ class Template:
     A copy copies all of them and links them up, so it shares only immutable values with any other.
     """
 
-    __slots__ = ("_children", "_classes", "_dicts", "_irregular", "_keys", "_lists", "_parents", "encoded", "size")
+    __slots__ = (
+        "_children",
+        "_classes",
+        "_dicts",
+        "_irregular",
+        "_keys",
+        "_lists",
+        "_parents",
+        "digest",
+        "length",
+        "size",
+    )
 
     def __init__(self, members: Sequence[bytes]) -> None:
         parsed = [
             messages.parse(member[wire.header(member)[1] :]) if messages.may_be(member) else None for member in members
         ]
         regular = list(filter(None, parsed))
-        self.encoded = b"".join(members)
+        encoded = b"".join(members)
+        self.length, self.digest = len(encoded), messages.digest(encoded)
         self._irregular = tuple((place, member) for place, member in enumerate(members) if not parsed[place])
         self._classes = tuple(cls for cls, _ in regular)
         dicts = [messages.with_own_keys(*message) for message in regular]
@@ -52,7 +64,11 @@ class Template:
         parents, keys, children = zip(*links, strict=True) if links else ((), (), ())
         self._parents, self._children = _picker(parents), _picker(children)
         self._keys: Sequence[Any] = keys
-        self.size = 2 * len(self.encoded) + _CONTAINER_BYTES * len(todo)
+        self.size = self.length + _CONTAINER_BYTES * len(todo)
+
+    def matches(self, data: bytes, start: int = 0) -> bool:
+        """Whether this block's bytes are at `start`."""
+        return messages.digest(memoryview(data)[start : start + self.length]) == self.digest
 
     def copy(self, decode: Callable[[bytes], Any]) -> list[Any]:
         """New objects for the block's members. The loops are `map`s so that they run in C."""

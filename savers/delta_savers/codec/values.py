@@ -104,11 +104,12 @@ class Codec:
         if value is None and not self.opaque:
             return _NONE
         if not (self.opaque or isinstance(value, _RAW)):
-            is_snapshot = type(value) is DeltaSnapshot
-            inner = value.value if is_snapshot else value
             try:
-                data = lists.dump(inner, slot, self.memos, _pack) if slot and lists.is_long(inner) else _pack(inner)
-                return Blob(MSGPACK, ormsgpack.packb(ormsgpack.Ext(EXT_DELTA_SNAPSHOT, data)) if is_snapshot else data)
+                if type(value) is DeltaSnapshot:
+                    return Blob(MSGPACK, ormsgpack.packb(ormsgpack.Ext(EXT_DELTA_SNAPSHOT, _pack(value.value))))
+                if slot and lists.is_long(value):
+                    return Blob(MSGPACK, lists.dump(value, slot, self.memos, _pack))
+                return Blob(MSGPACK, _pack(value))
             except TypeError:
                 pass  # the official serializer has the right error, or a pickle fallback
         kind, data = self.plain.dumps_typed(value)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from delta_cache import Cache, RedisCache
 from delta_cache.base import Found, Groups, digest
@@ -23,6 +23,9 @@ _RECENT_STEPS = 96
 
 Cached = dict[str, dict[str, Step]]
 """Each channel's steps, by checkpoint id."""
+
+_Sharing = Literal["now", "later", "never"]
+"""When a write to memory is passed on to Redis."""
 
 
 class Source(Protocol):
@@ -61,8 +64,9 @@ class HistoryCache:
             self.backend.count("hits", *(["compose_hits"] if any(len(s) > 1 for s in found.values()) else []))
         if fill:
             records = self._encode(codec, key, {groups[ch]: _shortened(fill[ch]) for ch in fill}, held.groups)
+            # One caller who pages through old states must not take the newest from every other worker.
             is_newest = all(key.id >= max(cached[channel], default="") for channel in fill)
-            self._write(key, records, held, list(records), is_newest)
+            self._write(key, records, held, list(records), "now" if is_newest else "never")
         return found
 
     def before_put(self, key: Key, channels: Collection[str]) -> Plan[Found]:
@@ -72,11 +76,12 @@ class HistoryCache:
         """
         return self._call(self.backend.read, self._entry(key.thread_id), [_group(key, ch) for ch in channels])
 
-    def add(self, codec: Codec, key: Key, steps: Mapping[str, Step], held: Found) -> None:
+    def add(self, codec: Codec, key: Key, steps: Mapping[str, Step], held: Found, more_follow: bool) -> None:
         """One more step for each channel. One that has no parent makes the channel's earlier steps needless."""
         if groups := {_group(key, channel): [step] for channel, step in steps.items()}:
             replace = [group for group, (step,) in groups.items() if step.parent_id is None]
-            self._write(key, self._encode(codec, key, groups, held.groups), held, replace, is_newest=True)
+            records = self._encode(codec, key, groups, held.groups)
+            self._write(key, records, held, replace, "later" if more_follow else "now")
 
     def invalidate(self, thread_id: str, after: str | None = None) -> Plan[None]:
         return self._call(self.backend.invalidate, self._entry(thread_id), after)
@@ -86,7 +91,7 @@ class HistoryCache:
         held = yield from self._call(self.backend.read, self._entry(key.thread_id), list(groups.values()))
         return held, self._decode(codec, key, groups, held.groups)
 
-    def _write(self, key: Key, records: Groups, held: Found, replace: Sequence[str], is_newest: bool) -> None:
+    def _write(self, key: Key, records: Groups, held: Found, replace: Sequence[str], sharing: _Sharing) -> None:
         self.backend.write(self._entry(key.thread_id), records, held.lease, replace)
 
     def _encode(self, codec: Codec, key: Key, steps: Mapping[str, Sequence[Step]], held: Groups) -> Groups:
@@ -142,13 +147,12 @@ class TieredHistoryCache(HistoryCache):
         self._memos.write(key.thread_id, found.groups, found.lease, groups)
         return found
 
-    def _write(self, key: Key, records: Groups, held: Found, replace: Sequence[str], is_newest: bool) -> None:
+    def _write(self, key: Key, records: Groups, held: Found, replace: Sequence[str], sharing: _Sharing) -> None:
         self._memos.write(key.thread_id, records, held.lease, replace)
-        # One caller who pages through old states must not take the newest from every other worker.
-        if is_newest:
+        if sharing != "never":
             changes = {group: _changes(records[group], held.groups.get(group, {})) for group in records}
             refused = partial(self._memos.replace_lease, key.thread_id, held.lease)
-            self.backend.write(self._entry(key.thread_id), changes, held.lease, replace, refused)
+            self.backend.write(self._entry(key.thread_id), changes, held.lease, replace, refused, sharing == "later")
 
 
 def history_cache(backend: Cache, source: Source, memos: Memos) -> HistoryCache:

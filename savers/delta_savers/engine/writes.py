@@ -28,7 +28,7 @@ from delta_savers.model.keys import SCALARS, Key, key_to_write, stored_metadata
 from delta_savers.model.limits import MAX_SHORT_ID_BYTES, checked_channel, checked_size, checked_text
 from delta_savers.model.plans import Plan, pauses, sleep
 from delta_savers.model.rows import Blob, Write
-from delta_savers.model.upstream import DeltaSnapshot, TranscriptConflictError
+from delta_savers.model.upstream import DeltaSnapshot, starts_tasks, TranscriptConflictError
 
 T = TypeVar("T")
 
@@ -106,7 +106,7 @@ def put(
     if index:
         index.tips[key.ns] = key.id
     if cache and held and new.taken is not None:
-        cache.add(database.codec, key, history.steps_of(record, new.taken), held)
+        cache.add(database.codec, key, history.steps_of(record, new.taken), held, starts_tasks(checkpoint))
     return key.config()
 
 

@@ -170,3 +170,10 @@ def keep_index_between_steps(reducer: Any, indexed: Callable[[Any, Any, Any], tu
         return *indexed(state, writes, kept and kept[:2]), set()
 
     reducer._langgraph_indexed_delta_reducer = call
+
+
+def starts_tasks(checkpoint: Mapping[str, Any]) -> bool:
+    """Whether the checkpoint looks as if its run has more steps to take. It is a guess, fit only for timing."""
+    return any(
+        name.startswith(("branch:to:", "__start__", types.TASKS)) for name in checkpoint.get("updated_channels") or ()
+    )
