@@ -58,12 +58,9 @@ def count(data: bytes, start: int = 0) -> int:
     return length * 2 if kind is Kind.MAP else length
 
 
-def members(data: bytes, known: Sequence[bytes] = ()) -> list[bytes]:
-    """The objects in an array or map, which may begin with those `known`. Raises ValueError if it is damaged."""
-    start, objects = header(data)[1], count(data)
-    if 0 < len(known) <= objects and data.startswith(prefix := b"".join(known), start):
-        return [*known, *_cut(data, start + len(prefix), objects - len(known), 1)]
-    return _cut(data, start, objects, 1)
+def members(data: bytes) -> list[bytes]:
+    """The objects in an array or map. Raises ValueError if it is damaged."""
+    return _cut(data, header(data)[1], count(data), 1)
 
 
 def runs(data: bytes, start: int, objects: int, length: int) -> Iterator[tuple[int, bytes]]:

@@ -28,7 +28,7 @@ from delta_savers.model.keys import SCALARS, Key, key_to_write, stored_metadata
 from delta_savers.model.limits import MAX_SHORT_ID_BYTES, checked_channel, checked_size, checked_text
 from delta_savers.model.plans import Plan, pauses, sleep
 from delta_savers.model.rows import Blob, Write
-from delta_savers.model.upstream import DeltaSnapshot, starts_tasks, TranscriptConflictError
+from delta_savers.model.upstream import DeltaSnapshot, TranscriptConflictError, starts_tasks
 
 T = TypeVar("T")
 

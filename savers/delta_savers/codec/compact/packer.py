@@ -91,7 +91,7 @@ class _Packer:
             members = [data[at : at + _BLOCK] for at in range(start, len(data), _BLOCK)]
             return [data[:start], *self._list(members, depth)]
         try:
-            members = wire.members(data, self._likely_prefix(data, start))
+            members = wire.members(data)
         except ValueError:  # an extension of another serializer, which holds something else
             return [self._text(data)]
         if len(members) >= _MANY_MEMBERS * (2 if kind is Kind.MAP else 1):
@@ -104,13 +104,6 @@ class _Packer:
                 parts += [data[done : start - len(member)], *self._parts(member, depth + 1)]
                 done = start
         return [*parts, data[done:]]
-
-    def _likely_prefix(self, data: bytes, start: int) -> list[bytes]:
-        for known in reversed(self._index.lists.values()):
-            # Blocks of tiny members are cut at any byte, so they say nothing about where a member ends.
-            if len(known.atoms[0]) != _BLOCK and data.startswith(known.atoms[0], start):
-                return known.atoms
-        return []
 
     def _text(self, text: bytes) -> Ref:
         if (ref := self._index.find_text(text)) is None:
