@@ -150,11 +150,12 @@ def test_messages_that_the_caller_keeps_are_left_alone():
     assert (whole, some, inner) == (transcript(200), transcript(200)[:7], transcript(1)[1].tool_calls)
 
 
-def test_a_delete_frees_the_messages_that_were_handed_out():
+@pytest.mark.parametrize("end", [lambda saver: saver.delete_thread("t"), InMemorySaver.close], ids=["delete", "close"])
+def test_a_delete_or_a_close_frees_the_messages_that_were_handed_out(end):
     saver = long_thread()
     message = weakref.ref(messages_of(saver)[0])
     assert message() is not None
-    saver.delete_thread("t")
+    end(saver)
     assert message() is None
 
 

@@ -76,6 +76,12 @@ class Memos(LocalCache[Memo]):
     def forget(self, thread_id: str) -> None:
         self.invalidate(thread_id)
 
+    def forget_all(self) -> None:
+        entries = self._entries()
+        with entries.lock:
+            for memo in entries.values():
+                entries.remove(memo.key)
+
     def defer_free(self, memo: Memo, items: list[Any], size: int) -> None:
         """Keep a reference to the items of a list that is being returned. Such lists get a third of the room."""
         entries, returned = self._entries(), self._returned()

@@ -279,6 +279,7 @@ class DeltaSaver(Inspection, Moving):
         """Stop retention, and close the connections that this saver opened. Those that it was given stay open."""
         if self._retainer:
             self._retainer.close()
+        self._settings.memos.forget_all()
         if self._owns_cache and self._settings.cache is not None:
             self._settings.cache.close()
         if isinstance(self._keeper, Engine):
