@@ -7,9 +7,9 @@ import pytest
 from psycopg.conninfo import make_conninfo
 from psycopg.pq import TransactionStatus
 
-from delta_savers import PostgresSaver, StorageError
+from delta_savers import AsyncPostgresSaver, PostgresSaver, StorageError
 from tests.conftest import needs
-from tests.support.graphs import echo, line, long_text, read, talk
+from tests.support.graphs import echo, line, long_text, read, say, talk, thread
 
 
 @pytest.fixture
@@ -103,3 +103,13 @@ def test_a_database_with_no_encoding(postgres_url, compact):
                 assert list(saver.list(None, filter={"source": name})) == []
         finally:
             server.execute(f"DROP DATABASE {database} WITH (FORCE)")
+
+
+async def test_tables_that_are_rolled_back_with_the_first_call_are_made_again(new_database):
+    async with await psycopg.AsyncConnection.connect(new_database("postgres").address, autocommit=True) as connection:
+        app = AsyncPostgresSaver(connection, mode="delta").attach(line(echo))
+        async with connection.transaction(force_rollback=True):
+            await app.ainvoke(say("undone"), thread())
+        await app.ainvoke(say("kept"), thread())
+        messages = (await app.aget_state(thread())).values["messages"]
+    assert len(messages) == 2 and messages[0].content == "kept"

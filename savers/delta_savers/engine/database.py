@@ -63,6 +63,7 @@ class Database:
             return work(self._reader(tx, thread_id))
 
         self.require_writable()
+        waiting_for = "the database"
         for pause in pauses(deadline):
             raise_if_abandoned()
             try:
@@ -70,9 +71,10 @@ class Database:
                 self.store.commits += 1
                 return result
             except ThreadLocked:
+                waiting_for = f"another operation on thread {thread_id}"
                 self.store.retries += 1
                 yield from sleep(pause)
-        raise self.store.timed_out(f"another operation on thread {thread_id}")
+        raise self.store.timed_out(waiting_for)
 
     def change(self, thread_id: str, work: Callable[[Reader], T], *also: str) -> T:
         """Delete or rewrite some of a thread's rows, and then drop all that is remembered of it."""

@@ -23,12 +23,12 @@ from delta_savers.engine.appends import Append
 from delta_savers.engine.database import Database
 from delta_savers.engine.reader import Reader
 from delta_savers.engine.runs import Run, Superstep, is_from_graph
-from delta_savers.model.errors import BrokenHistoryError, CheckpointDeleted, InputError
+from delta_savers.model.errors import BrokenHistoryError, CheckpointDeleted, InputError, UnsupportedError
 from delta_savers.model.keys import SCALARS, Key, key_to_write, stored_metadata
 from delta_savers.model.limits import MAX_SHORT_ID_BYTES, checked_channel, checked_size, checked_text
 from delta_savers.model.plans import Plan, pauses, sleep
 from delta_savers.model.rows import Blob, Write
-from delta_savers.model.upstream import DeltaSnapshot, TranscriptConflictError, starts_tasks
+from delta_savers.model.upstream import DeltaSnapshot, TranscriptConflictError, is_input_task, starts_tasks, update_path
 
 T = TypeVar("T")
 
@@ -45,6 +45,10 @@ def put_writes(
         raise InputError("checkpoint_id is missing")
     database.require_writable()
     task_path, task_id = checked_text("task_path", task_path), checked_text("task_id", task_id, MAX_SHORT_ID_BYTES)
+    run = database.runs.find(config, key)
+    step = run.at(key.id) if run else database.runs.update_at(key)
+    if step and step.written and not (run or task_path or task_id in step.written):
+        task_path = update_path(len(step.written))  # a wrapper has dropped it, but updates arrive in order
     encoded, size = {}, 0
     for place, (channel, value) in enumerate(writes):
         idx, name = WRITES_IDX_MAP.get(channel, place), checked_channel(channel)
@@ -53,8 +57,6 @@ def put_writes(
         size = checked_size("a task's writes", size + len(blob.data))
     if not encoded:
         return
-    run = database.runs.find(config, key)
-    step = run.at(key.id) if run else database.runs.update_at(key)
     offered, has_output = list(encoded.values()), max(encoded) >= 0  # an error or an interrupt has a negative index
     if step and has_output:
         step.written[task_id] = offered
@@ -151,6 +153,19 @@ def _learn_pieces(database: Database, record: Record, parent: Key) -> Plan[bool]
         if found and (replayed := found.replayed()):
             yield from reads.traces(database, parent, replayed)
     return True
+
+
+def _require_order(writes: Sequence[Write]) -> None:
+    """Parallel tasks' writes are replayed in the order of their paths."""
+    tasks: dict[str, str] = {}
+    for write in writes:
+        if write.task_path or is_input_task(write.task_id):
+            continue
+        if tasks.setdefault(write.channel, write.task_id) != write.task_id:
+            raise UnsupportedError(
+                f"The order of the writes to delta channel {write.channel!r} is unknown. A wrapper around the saver "
+                'must have the parameter task_path="" in its put_writes and aput_writes, and pass it on.'
+            )
 
 
 class _PiecesGone(Exception):
@@ -298,6 +313,7 @@ class _NewCheckpoint(_Pending):
         record, step, replayed = self.record, self.step, self.record.replayed()
         moved = {channel for channel in replayed if channel in self.new_versions}
         self.taken = taken = step.writes_to(moved) if step and moved else []
+        _require_order([write for write in taken if step and write.task_id in step.written])
         self.may_share = self._knows_its_writes(replayed, moved, taken)
         row = layout.to_row(record, self.database.codec, self.database.store.single_blob, pack)
         if self.run:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar, cast
 
-from langgraph._internal._config import recast_checkpoint_ns
+from langgraph._internal._config import patch_configurable, recast_checkpoint_ns
 from langgraph._internal._constants import CONFIG_KEY_RUNTIME, CONFIG_KEY_TASK_ID, INTERRUPT, NULL_TASK_ID
 from langgraph._internal._typing import MISSING
 from langgraph.channels.base import BaseChannel
@@ -17,6 +17,7 @@ from langgraph.checkpoint.base import DeltaChannelHistory
 from langgraph.checkpoint.serde import jsonplus, types
 from langgraph.graph import add_messages
 from langgraph.pregel import Pregel, _loop, _messages, main
+from langgraph.pregel._algo import task_path_str
 from langgraph.pregel._checkpoint import channels_from_checkpoint
 from langgraph.runtime import Runtime
 
@@ -42,6 +43,7 @@ else:
 # A number, so that a prune under a release without transcripts still sees which entries are in use.
 EXT_TRANSCRIPT_REF = 8
 
+_TASK_PATH = "__delta_task_path"
 _NO_RUN = Runtime().stream_writer
 _ENTER_LOOP, _AENTER_LOOP = _loop.SyncPregelLoop.__enter__.__code__, _loop.AsyncPregelLoop.__aenter__.__code__
 
@@ -140,17 +142,54 @@ def run_identity(config: Mapping[str, Any]) -> tuple[Any, Any] | None:
     return None if writer is _NO_RUN else (writer, configurable.get(CONFIG_KEY_TASK_ID))
 
 
-def at_end_of_run(callback: Callable[[], None]) -> None:
-    """Call this during a run's first read. `callback` is called once the run has ended and stored all that it will.
-
-    LangGraph tells a saver nothing, and a finished run stays in a reference cycle until it is collected. So the run's
-    loop is found on the stack. It is not there if the read was moved to another thread, and then there is no call.
-    """
+def _starting_loop() -> Any:
+    """The loop of the run that is making its first read. None if that read was moved to another thread."""
     frame = inspect.currentframe()
     while frame and frame.f_code is not _ENTER_LOOP and frame.f_code is not _AENTER_LOOP:
         frame = frame.f_back
-    if frame:
-        frame.f_locals["self"].stack.callback(callback)
+    return frame.f_locals["self"] if frame else None
+
+
+def at_end_of_run(callback: Callable[[], None]) -> None:
+    """Call this during a run's first read. `callback` is called once the run has ended and stored all that it will.
+
+    LangGraph tells a saver nothing, and a finished run stays in a reference cycle until it is collected.
+    """
+    if loop := _starting_loop():
+        loop.stack.callback(callback)
+
+
+def send_task_paths() -> None:
+    """Call this during a run's first read. Its writes then come with their tasks' paths, which put them in order.
+
+    LangGraph passes a path only to a `put_writes` that has a parameter of that name, and a wrapper's often has just
+    `*args`. Through such a one, the path travels in the config.
+    """
+    if (loop := _starting_loop()) and not loop.checkpointer_put_writes_accepts_task_path:
+        put_writes = loop.checkpointer_put_writes
+
+        def with_path(config: Any, writes: Any, task_id: str, task_path: str = "") -> Any:
+            return put_writes(patch_configurable(config, {_TASK_PATH: task_path}), writes, task_id)
+
+        async def awith_path(*args: Any) -> None:
+            await with_path(*args)
+
+        loop.checkpointer_put_writes = awith_path if isinstance(loop, _loop.AsyncPregelLoop) else with_path
+        loop.checkpointer_put_writes_accepts_task_path = True
+
+
+def sent_task_path(config: Mapping[str, Any]) -> str:
+    return cast(str, (config.get("configurable") or {}).get(_TASK_PATH, ""))
+
+
+def update_path(place: int) -> str:
+    """The task path of one of the updates that `bulk_update_state` applies together."""
+    return task_path_str((INTERRUPT, place))
+
+
+def is_input_task(task_id: str) -> bool:
+    """Whether it stands for a `Command`, which has no path. `durability="exit"` keeps only the middle of the id."""
+    return task_id[8:24] == NULL_TASK_ID[8:24]
 
 
 def is_update_path(task_path: str) -> bool:

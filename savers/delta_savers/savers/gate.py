@@ -13,7 +13,7 @@ from delta_savers.model.errors import CheckpointModeMismatchError
 from delta_savers.model.keys import key_to_read
 from delta_savers.model.marker import MARKER, Mode, delta_channels, is_delta, without
 from delta_savers.model.plans import Plan
-from delta_savers.model.upstream import DeltaSnapshot, TranscriptWrite
+from delta_savers.model.upstream import DeltaSnapshot, TranscriptWrite, run_identity, send_task_paths, sent_task_path
 
 T = TypeVar("T")
 
@@ -40,6 +40,8 @@ class Gate:
         return found
 
     def get_tuple(self, keeper: Keeper, config: RunnableConfig) -> Plan[CheckpointTuple | None]:
+        if self.mode == "delta" and run_identity(config):
+            send_task_paths()
         found = yield from keeper.get_tuple(config)
         if found:
             self.admit(found)
@@ -67,6 +69,7 @@ class Gate:
     def put_writes(
         self, keeper: Keeper, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
     ) -> Plan[None]:
+        task_path = task_path or sent_task_path(config)
         return self._guarded(keeper, config, keeper.put_writes(config, writes, task_id, task_path))
 
     def _guarded(self, keeper: Keeper, config: RunnableConfig, write: Plan[T]) -> Plan[T]:

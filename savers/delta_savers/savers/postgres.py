@@ -78,7 +78,10 @@ class _Postgres(ConnectedSaver):
 
 
 class PostgresSaver(_Postgres):
-    """Keeps checkpoints in Postgres. `DeltaSaver` lists the options.
+    """Keeps checkpoints in Postgres.
+
+    `help(DeltaSaver)` explains the options: mode, snapshot_frequency, cache, serde, compact, read_only, memory_limit,
+    timeout and retention.
 
     `conn` is a URL, or a psycopg pool or connection, sync or async. `schema` holds the tables, and is created if it is
     missing. `pool_size` bounds the pool that the saver opens for a URL. `pipe` is the official saver's, and is unused.

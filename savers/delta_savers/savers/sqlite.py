@@ -50,7 +50,10 @@ class _Sqlite(ConnectedSaver):
 
 
 class SqliteSaver(_Sqlite):
-    """Keeps checkpoints in SQLite. `DeltaSaver` lists the options.
+    """Keeps checkpoints in SQLite.
+
+    `help(DeltaSaver)` explains the options: mode, snapshot_frequency, cache, serde, compact, read_only, memory_limit,
+    timeout and retention.
 
     `conn` is a file's path, a sqlite3 connection made with `check_same_thread=False`, or an aiosqlite connection.
 

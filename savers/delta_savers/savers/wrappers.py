@@ -89,7 +89,8 @@ class GatedSaver(_Wrapper):
     """Marks delta checkpoints, refuses them in full mode, and caches history, around any saver.
 
     An official SQLite or Postgres saver that has not been subclassed or patched only lends its connection and its
-    serializer, so the result has every guarantee and method of our own savers. `DeltaSaver` lists the options.
+    serializer, so the result has every guarantee and method of our own savers. `DeltaSaver` explains the options.
+    For `compact` or `read_only`, give the connection to `SqliteSaver` or `PostgresSaver` instead.
 
     Attributes:
         inner: The saver that was wrapped.

@@ -33,8 +33,9 @@ _CHANGES = """SELECT * FROM jsonb_to_recordset($1::jsonb) c(
     blobs jsonb, writes jsonb, pieces jsonb, needed_pieces jsonb, entries jsonb)"""
 _EXISTS = f"(SELECT true FROM {{checkpoints}} WHERE {SAME_NS} AND checkpoint_id = %s) IS NOT NULL"
 
-# The conditions of a `Change`, by what it holds.
-_ALWAYS = f"""substr(current_setting('delta_savers.locked'), n, 1) = '1' AND (needs IS NULL OR {_EXISTS % "c.needs"})"""
+# The conditions of a `Change`, by what it holds. At a stricter isolation level, they would be checked on stale rows.
+_ALWAYS = f"""substr(current_setting('delta_savers.locked'), n, 1) = '1'
+    AND current_setting('transaction_isolation') = 'read committed' AND (needs IS NULL OR {_EXISTS % "c.needs"})"""
 _CONDITIONS = {
     "checkpoint": f"""NOT {_EXISTS % "c.checkpoint_id"} AND (channels IS NULL OR expected = (
         SELECT count(*) FROM (

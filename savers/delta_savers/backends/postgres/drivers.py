@@ -191,7 +191,10 @@ class AsyncDriver(Driver):
     def require_may_block(self) -> None:
         loop = self._workers.loop
         if loop is None or not loop.is_running():
-            raise _misuse("the event loop of its async connection is not running. Call it with await")
+            raise _misuse(
+                "it knows no running event loop for its async connection. Call it with await, "
+                "or await its setup() on that loop before any sync call"
+            )
         with suppress(RuntimeError):
             if asyncio.get_running_loop() is loop:
                 raise _misuse(

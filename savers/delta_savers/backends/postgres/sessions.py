@@ -24,8 +24,6 @@ Statement = tuple[str, Sequence[Any]]
 AnyConnection = Connection[Any] | AsyncConnection[Any]
 
 _WATCH_SECONDS = 0.2
-# At a stricter level, a statement would not see what was committed before the one ahead of it took its locks. And if a
-# pipeline's implicit transaction fails as it commits, psycopg cannot use the connection again.
 _BEGIN: Statement = "BEGIN ISOLATION LEVEL READ COMMITTED", ()
 _COMMIT: Statement = "COMMIT", ()
 
@@ -41,15 +39,20 @@ def in_transaction(connection: AnyConnection) -> bool:
     return connection.info.transaction_status in (TransactionStatus.INTRANS, TransactionStatus.INERROR)
 
 
+def read_committed(statements: Sequence[Statement]) -> list[Statement]:
+    """The statements in an explicit transaction, for `run` on an idle connection."""
+    return [_BEGIN, *statements, _COMMIT]
+
+
 def run(connection: Connection[Any], statements: Sequence[Statement], prepare: bool, deadline: float) -> list[Any]:
     """Send the statements in one round trip and one transaction, and return the rows of the last."""
-    begins = len(statements) > 1 and not in_transaction(connection)
+    begins = statements[0] is _BEGIN
     with _watched(connection, deadline):
         try:
             with connection.pipeline() if _needs_pipeline(connection, statements) else nullcontext():
                 cursors = [
                     _cursor(RawCursor, connection).execute(text, values or None, prepare=prepare, binary=True)
-                    for text, values in ((_BEGIN, *statements, _COMMIT) if begins else statements)
+                    for text, values in statements
                 ]
         except BaseException:
             if begins and in_transaction(connection):
@@ -62,7 +65,7 @@ def run(connection: Connection[Any], statements: Sequence[Statement], prepare: b
 async def arun(
     connection: AsyncConnection[Any], statements: Sequence[Statement], prepare: bool, deadline: float
 ) -> list[Any]:
-    begins = len(statements) > 1 and not in_transaction(connection)
+    begins = statements[0] is _BEGIN
     with _watched(connection, deadline):
         try:
             async with connection.pipeline() if _needs_pipeline(connection, statements) else nullcontext():
@@ -70,7 +73,7 @@ async def arun(
                     await _cursor(AsyncRawCursor, connection).execute(
                         text, values or None, prepare=prepare, binary=True
                     )
-                    for text, values in ((_BEGIN, *statements, _COMMIT) if begins else statements)
+                    for text, values in statements
                 ]
         except BaseException:
             if begins and in_transaction(connection):

@@ -19,7 +19,7 @@ from delta_savers.backends.postgres import drivers, locks, schema, urls
 from delta_savers.backends.postgres.batches import Batch
 from delta_savers.backends.postgres.drivers import Driver, Session
 from delta_savers.backends.postgres.outages import Outages
-from delta_savers.backends.postgres.sessions import ConnectionLost, Statement, in_transaction
+from delta_savers.backends.postgres.sessions import ConnectionLost, Statement, in_transaction, read_committed
 from delta_savers.backends.postgres.tx import PostgresTx, Tables
 from delta_savers.backends.sql import PIECES
 from delta_savers.backends.store import Store, ThreadLocked, Tx
@@ -33,6 +33,7 @@ _MIGRATION_SECONDS = 3600.0
 
 _ABOUT_THE_SERVER = """SELECT
     (SELECT system_identifier::text FROM pg_control_system()), current_database()::text, pg_backend_pid(),
+    current_setting('default_transaction_isolation') = 'read committed',
     EXISTS (SELECT 1 FROM pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals))"""
 
 
@@ -66,7 +67,7 @@ class PostgresStore(Store):
         self._tables = Tables(schema_name or "")
         self._schema_given = bool(schema_name)
         self._setting_up = PerProcess(threading.Lock)
-        self._prepare = self._lz4 = False
+        self._prepare = self._lz4 = self._reads_committed = self._made_tables = False
         self._outages = PerProcess(Outages)
         if isinstance(target, str | Connection) or (isinstance(target, ConnectionPool) and not target.closed):
             self.setup()
@@ -97,14 +98,15 @@ class PostgresStore(Store):
                     self.setup()
 
     def _set_up(self, with_pieces: bool) -> None:
-        def attempt() -> None:
+        def attempt() -> bool:
             with self._driver.borrow_for_setup(deadline) as session:
                 self._set_up_on(session, with_pieces)
+                # The caller may yet roll back the tables, so until their transaction ends, each call looks for them.
+                return not (self._made_tables and in_transaction(session.connection))
 
         deadline = self.deadline()
         with self._errors():
-            self._retrying(attempt, deadline)
-        self.ready = True
+            self.ready = self._retrying(attempt, deadline) or self.ready
 
     def _set_up_on(self, session: Session, with_pieces: bool) -> None:
         def run(statements: Sequence[Statement], seconds: float = self.timeout) -> list[Any]:
@@ -117,10 +119,11 @@ class PostgresStore(Store):
         if not self.read_only and not schema.is_complete(tx, with_pieces):
             with self._transaction(session, "READ COMMITTED"):
                 schema.complete(partial(run, seconds=_MIGRATION_SECONDS), name, with_pieces)
+            self._made_tables = True
         if (version := schema.version(tx)) < 0:
             raise storage_error(f"Postgres {self.location} has no checkpoint tables", psycopg.ProgrammingError)
         self._tables = Tables(name, schema.has_task_path(version))
-        ((cluster, database, backend_pid, self._lz4),) = tx.sql(_ABOUT_THE_SERVER)
+        ((cluster, database, backend_pid, self._reads_committed, self._lz4),) = tx.sql(_ABOUT_THE_SERVER)
         self.identity = f"{cluster} {database} {name}"
         # A pooler such as PgBouncer makes up the process id, and may lose prepared statements.
         self._prepare = backend_pid == info.backend_pid
@@ -134,15 +137,18 @@ class PostgresStore(Store):
     def commit_all(self, changes: Sequence[Change], deadline: float) -> list[Outcome]:
         def attempt() -> list[Outcome]:
             if self._driver.pooled:
-                return batch.outcomes(self._driver.run(statements, self._prepare, deadline))
+                return batch.outcomes(self._driver.run(next(first_try, explicit), self._prepare, deadline))
             with self._driver.borrow(deadline) as session:
                 if in_transaction(session.connection):
                     return [Outcome.REFUSED] * len(changes)
-                return batch.outcomes(session.run(statements, self._prepare, deadline))
+                return batch.outcomes(session.run(explicit, self._prepare, deadline))
 
         self._require_ready()
         batch = Batch(changes)
         statements = batch.statements(self._tables, self._lz4)
+        explicit = read_committed(statements)
+        # The pipeline's own transaction is quicker. If that fails as it commits, psycopg loses the connection.
+        first_try = iter([statements] if self._reads_committed else [])
         with self._errors():
             return self._retrying(attempt, deadline)
 

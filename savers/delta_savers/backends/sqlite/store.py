@@ -158,7 +158,8 @@ class SqliteStore(Store):
             raise
         except (sqlite3.Error, OSError) as error:
             kind = type(error) if isinstance(error, sqlite3.Error) else sqlite3.OperationalError
-            raise storage_error(f"SQLite database {self.location}: {error}", kind) from error
+            advice = " Connect with check_same_thread=False." if "in that same thread" in str(error) else ""
+            raise storage_error(f"SQLite database {self.location}: {error}{advice}", kind) from error
 
     def _note_written(self, connection: sqlite3.Connection, size: int) -> None:
         self._unchecked_bytes += size + _PAGE_BYTES_PER_COMMIT
