@@ -117,7 +117,7 @@ def test_a_sync_call_raises_on_the_connections_loop_and_while_that_loop_is_stopp
         stack = AsyncExitStack()
         saver, head = runner.run(on_the_loop())
         for call in sync_calls(saver, head):
-            with pytest.raises(StorageError, match="not running"):
+            with pytest.raises(StorageError, match="no running event loop"):
                 call()
         assert runner.run(saver.aget_tuple(head)).pending_writes == []
         runner.run(stack.aclose())
