@@ -12,6 +12,7 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from psycopg.conninfo import conninfo_to_dict
 from typer.testing import CliRunner
 
+from delta_savers import Retention, SettingError, from_config, open_saver
 from delta_savers.cli.commands import app as cli
 from tests.support.graphs import ask, echo, history, line, long_text, read, say, talk, thread
 
@@ -89,7 +90,15 @@ def test_where_finds_a_number_and_its_text_and_nothing_like_them(new_database):
     def found(command, *arguments):
         return [row["thread_id"] for row in run(command, url, *arguments, "--json")]
 
-    expected = {"42": ["number", "text"], "042": ["padded"], "true": ["flag"], "a=b": ["odd"], "4.2e1": [], "NaN": []}
+    expected = {
+        "42": ["number", "text"],
+        "042": ["padded"],
+        "true": ["flag"],
+        "True": ["flag"],
+        "a=b": ["odd"],
+        "4.2e1": [],
+        "NaN": [],
+    }
     assert {text: found("threads", "--where", f"user={text}") for text in expected} == expected
     assert found("threads", "--interrupted") == found("threads", "--sort", "size")[-1:] == ["text"]
     heading, number, text = run("threads", url, "--where", "user=42", "--column", "user").stdout.splitlines()
@@ -189,6 +198,63 @@ def test_no_command_creates_a_database(tmp_path, new_database):
         assert "no checkpoint tables" in run(command, f"--config={config}", *arguments, code=3).stderr
     assert list(tmp_path.iterdir()) == [config]
     assert postgres.sql("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()") == []
+
+
+def test_a_mistyped_argument_is_refused_and_creates_nothing(new_database, tmp_path, monkeypatch):
+    sqlite = new_database("sqlite")
+    talk(sqlite.open().attach(graph), 1)
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    for expected, command, where, *arguments in [
+        ("is no URL", "migrate", sqlite.address, "postgres:/localdb"),
+        ("is no URL", "migrate", sqlite.address, "SQLite:new.db"),
+        ("in memory", "migrate", sqlite.address, "memory://"),
+        ("in memory", "migrate", sqlite.address, ":memory:"),
+        ("--target-schema", "migrate", sqlite.address, "new.db", "--schema", "s"),
+        ("Postgres URL", "threads", sqlite.address, "--schema", "s"),
+        ("standard input or output", "export", sqlite.address, "-"),
+        ("not an export", "import", "new.db", __file__),
+    ]:
+        assert expected in run(command, where, *arguments, code=2).stderr
+    assert list(here.iterdir()) == []
+    assert "No thread has the metadata userid=42" in run("delete", sqlite.address, "--where", "userid=42").stderr
+
+
+def test_moving_to_a_new_target(new_database, tmp_path):
+    sqlite, postgres, file, new = new_database("sqlite"), new_database("postgres"), tmp_path / "f", tmp_path / "n.db"
+    for name in "tu":
+        talk(sqlite.open().attach(graph), 1, name)
+    run("export", sqlite.address, str(file))
+    for target in (str(new), f"postgresql://?{urlencode(conninfo_to_dict(postgres.address), quote_via=quote)}"):
+        assert "2 copied" in run("migrate", sqlite.address, target, "--dry-run").stderr
+        assert "2 copied" in run("import", target, str(file), "--dry-run").stderr
+    assert not new.exists()
+    assert postgres.sql("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()") == []
+    file.write_bytes(file.read_bytes()[:-1])
+    assert "1 of its 2 threads arrived" in run("import", new, str(file), code=2).stderr
+    assert f"Target: sqlite {new}" in run("migrate", sqlite.address, str(new)).stderr
+
+
+def test_status_has_the_retention_policy(tmp_path):
+    with open_saver("memory://", retention=Retention(keep_last=3)) as saver:
+        policy = {"keep_last": 3, "idle_seconds": None, "keep_interrupted": True, "grace_seconds": 10}
+        assert saver.status()["retention"] == policy
+    assert open_saver("memory://").status()["retention"] is None
+    (config := tmp_path / "c.yaml").write_text("database: {backend: memory, checkpoint_retention: {idle: 1h}}")
+    assert run("status", f"--config={config}", "--json")["retention_idle_seconds"] == 3600
+    with pytest.raises(SettingError, match=r"expected a number, not False$"):
+        from_config({"checkpoint_retention": {"keep_last": False}})
+
+
+def test_show_has_a_nodes_error_and_size_says_what_it_leaves_out(new_database):
+    def broken(state):
+        raise RuntimeError("no quota")
+
+    sqlite = new_database("sqlite")
+    with pytest.raises(RuntimeError):
+        talk(sqlite.open().attach(line(broken)), 1)
+    assert "no quota" in run("show", sqlite.address, "t").stdout
+    assert "largest 1 of" in run("size", sqlite.address, "--limit", "1").stderr
 
 
 def test_stored_text_is_never_markup_or_an_escape(new_database):

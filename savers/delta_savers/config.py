@@ -42,7 +42,7 @@ _RENAMED = {
 
 def _not_a_flag(value: Any) -> Any:
     if isinstance(value, bool):
-        raise ValueError("expected a number, not true or false")
+        raise ValueError("expected a number")
     return value
 
 

@@ -108,6 +108,8 @@ def delete(session: Change, where: Where = None) -> None:
     """Delete threads. One that is already gone is no error."""
     saver = session.open()
     ids = session.chosen(saver, where=where)
+    if not ids:
+        return session.report([], "Nothing was deleted.")
     saver = session.confirmed(saver, f"Delete {counted(len(ids), 'thread')}")
     _finish(session, saver, saver.prune_threads(ids, 0, dry_run=session.dry_run, track=output.track), "deleted")
 

@@ -12,6 +12,7 @@ from delta_savers.cli.commands import command
 from delta_savers.cli.output import counted
 from delta_savers.cli.session import Exit, Session, Where, parse_where
 from delta_savers.lifecycle.threads import Order, ThreadInfo
+from delta_savers.model.options import Retention, describe_retention
 
 
 @command
@@ -26,6 +27,8 @@ def status(session: Session) -> None:
         facts["mode"] = settings.checkpoint_channel_mode
         facts["snapshot_frequency"] = settings.checkpoint_delta.snapshot_frequency
         facts["cache"] = None if settings.checkpoint_cache.max_entries == 0 else settings.checkpoint_cache.type
+        policy = describe_retention(Retention(**dict(settings.checkpoint_retention)))
+        facts |= {f"retention_{name}": value for name, value in policy.items()} if policy else {"retention": None}
     facts["threads"] = len(infos)
     facts["delta_threads"] = sum(info.mode == "delta" for info in infos)
     facts["checkpoints"] = sum(info.checkpoints for info in infos)
@@ -95,6 +98,9 @@ def size(
     output.table([{"thread_id": s.thread_id, "bytes": s.bytes, "repacked": s.repacked} for s in sizes[:limit]])
     print()
     output.table([{"channel": ch, "bytes": n, "share": f"{n / total:5.0%}"} for ch, n in channels.most_common(limit)])
+    for noun, count in (("thread", len(sizes)), ("channel", len(channels))):
+        if count > limit:
+            output.note(f"Showing the largest {limit:,} of {counted(count, noun)}; --limit shows more.")
     saved = f"about {total - repacked:,} ({1 - repacked / total:.0%})" if repacked < total else "nothing"
     output.note(f"{total:,} bytes in {counted(len(sizes), 'thread')}. repack would save {saved}.")
 

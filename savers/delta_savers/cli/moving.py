@@ -1,18 +1,21 @@
 """The commands that move threads between databases and files."""
 
+import io
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from typer import Argument, Option
 
 from delta_savers.cli import output
 from delta_savers.cli.commands import app, command
 from delta_savers.cli.session import Change, Exit, Where, fail, is_address, parse_where, with_session
+from delta_savers.lifecycle.export_file import check_first_line
 from delta_savers.lifecycle.moving import Moved
-from delta_savers.model.errors import SettingError
+from delta_savers.model.errors import SettingError, StorageError
 from delta_savers.savers.base import DeltaSaver
 
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace threads that the target has in another state.")]
@@ -20,11 +23,13 @@ Compact = Annotated[bool | None, Option(help="The format to write: official unle
 
 _DATABASE = "A database is a URL or a SQLite path. Leave out one that a config names."
 _NEEDS_A_LOOK = ("only_in_target", "conflict", "failed")
+_NOT_MADE_YET = re.compile(r"SQLite database .* does not exist|.* has no checkpoint tables")
 
 
 @dataclass
 class Migration(Change):
     arguments: Annotated[list[str] | None, Argument(metavar="SOURCE TARGET [THREAD]...", help=_DATABASE)] = None
+    schema_hint: ClassVar[str] = " --schema is the source's, and --target-schema the target's."
 
 
 @dataclass
@@ -36,11 +41,31 @@ class WithFile(Change):
         if not self.threads or is_address(self.threads[0]):
             raise SettingError("Name a file after the database")
         self.file = self.threads.pop(0)
+        if self.file == "-":
+            raise SettingError("Name a file: - does not stand for standard input or output here")
 
 
 def _receiver(session: Change, overwrite: bool) -> DeltaSaver:
-    saver = session.open(writing=not session.dry_run)
+    """For a dry run, an empty saver in memory stands in for a target that a real run would create."""
+    try:
+        saver = session.open(writing=not session.dry_run)
+        if saver.status()["backend"] == "memory" or saver.status()["location"] == ":memory:":
+            raise SettingError("The target is in memory, and would be gone when the command ends")
+        if session.dry_run:
+            list(saver.threads(limit=1))
+    except StorageError as error:
+        if not (session.dry_run and _NOT_MADE_YET.fullmatch(str(error))):
+            raise
+        output.note(f"{error}. A real run would set it up.")
+        empty = replace(session, arguments=["memory://", "unused"], config=None, schema=None)  # import needs a file
+        session.stack.enter_context(empty.stack)
+        return empty.open()
     return session.confirmed(saver, "Overwrite the threads that exist") if overwrite else saver
+
+
+def _target(saver: DeltaSaver) -> str:
+    status = saver.status()
+    return "" if status["backend"] == "memory" else f" Target: {status['backend']} {status['location']}"
 
 
 def _finish(session: Change, saver: DeltaSaver, results: Sequence[Moved], more: str = "") -> None:
@@ -83,7 +108,7 @@ def migrate(
     results = source.migrate_threads(
         target, ids, overwrite=overwrite, compact=compact, dry_run=session.dry_run, keep_going=True, track=output.track
     )
-    _finish(session, target, results)
+    _finish(session, target, results, _target(target))
 
 
 @command
@@ -110,9 +135,11 @@ def import_(session: WithFile, overwrite: Overwrite = False, compact: Compact = 
     """Store the threads of an export file: those named, or all."""
     if not os.path.exists(session.file):
         raise SettingError(f"There is no file {session.file}")
+    stream = session.stack.enter_context(open(session.file, "rb"))  # noqa: SIM115
+    check_first_line(io.BytesIO(stream.peek()))  # before the database is created
     saver = _receiver(session, overwrite)
     results = saver.import_threads(
-        session.file,
+        stream,
         session.threads or None,
         overwrite=overwrite,
         compact=compact,
@@ -120,4 +147,4 @@ def import_(session: WithFile, overwrite: Overwrite = False, compact: Compact = 
         keep_going=True,
         track=output.track,
     )
-    _finish(session, saver, results)
+    _finish(session, saver, results, _target(saver))

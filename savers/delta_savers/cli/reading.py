@@ -1,9 +1,11 @@
 """The commands that look into one thread."""
 
+from datetime import UTC, datetime
 from itertools import groupby
 from typing import Annotated
 
 from langchain_core.messages import BaseMessage
+from langgraph.checkpoint.serde.types import ERROR
 from typer import Option
 
 from delta_savers.cli import output
@@ -36,7 +38,7 @@ def history(
             {
                 "checkpoint_id": c.checkpoint_id,
                 "step": c.step,
-                "time": c.time,
+                "time": output.cell(c.time).removeprefix(f"{datetime.now(UTC).year}-"),
                 "node": ", ".join(c.nodes) or f"({c.source})",
             }
             for c in found
@@ -75,6 +77,12 @@ def show(
         raise fail(Exit.NO_SUCH_THREAD, f"No channel {channel!r} has a value. These do: {', '.join(state.values)}")
     if not session.json:
         _print_state(state, channel)
+        place = {"thread_id": thread_id, "checkpoint_ns": state.checkpoint_ns, "checkpoint_id": state.checkpoint_id}
+        stored = saver.get_tuple({"configurable": place})
+        for _, written, error in (stored and stored.pending_writes) or ():
+            if written == ERROR:
+                print("[error] A node raised after this checkpoint")
+                output.value(str(error), "  ")
     elif channel is None:
         output.as_json(state._asdict())
     elif channel == "messages" and isinstance(found := state.values[channel], list):

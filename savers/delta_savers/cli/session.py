@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import typer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
@@ -27,6 +27,8 @@ from delta_savers.model.options import scheme_of
 from delta_savers.savers.base import DeltaSaver
 from delta_savers.savers.opening import open_saver
 from delta_savers.savers.sqlite import SqliteSaver
+
+_SCHEME = re.compile(r"\s*(sqlite3?|postgres(?:ql)?|memory|rediss?)(\+\w+)?:", re.IGNORECASE)
 
 
 class Exit(enum.IntEnum):
@@ -49,7 +51,7 @@ Where = Annotated[
 
 
 def parse_where(given: Sequence[str] | None) -> dict[str, set[Any]] | None:
-    """For the library's `where=`. A value matches that text, and the number or boolean that JSON spells just so."""
+    """For the library's `where=`. A value matches that text, the number that JSON spells just so, and a boolean."""
     where: dict[str, set[Any]] = {}
     for key, equals, text in (condition.partition("=") for condition in given or ()):
         if not key or not equals:
@@ -57,10 +59,24 @@ def parse_where(given: Sequence[str] | None) -> dict[str, set[Any]] | None:
         if key in where:
             raise SettingError(f"--where names {key!r} twice, and a thread has only one value for it")
         where[key] = {text}
+        if text.lower() in ("true", "false"):
+            where[key].add(text.lower() == "true")
         with suppress(ValueError, RecursionError):
             if isinstance(value := json.loads(text), int | float) and json.dumps(value, allow_nan=False) == text:
                 where[key].add(value)
     return where or None
+
+
+def _check_database(database: str | None, schema: str | None, schema_hint: str) -> None:
+    """Refuse what would else be taken for a file's name, or be ignored. None is a database that a config names."""
+    if database and (found := _SCHEME.match(database)) and not scheme_of(database):
+        raise SettingError(
+            f"The database starts with {found[0].strip()} but is no URL, such as postgresql://host/name or "
+            "sqlite:///agent.db. For a file of that name, put ./ before it."
+        )
+    if schema and not scheme_of(database or "").startswith("postgres"):
+        instead = "and this database is not one" if database else "and a config has postgres_schema for it"
+        raise SettingError(f"A schema goes with a Postgres URL, {instead}.{schema_hint}")
 
 
 def is_address(text: str) -> bool:
@@ -94,6 +110,7 @@ class Session:
     serde: Annotated[str | None, Option(help="module:attr of the serializer, for an encrypted database.")] = None
     timeout: Annotated[float, Option(help="Seconds to wait for a lock or a statement.")] = 600
     json: Annotated[bool, Option("--json", help="Print JSON.")] = False
+    schema_hint: ClassVar[str] = ""
 
     def __post_init__(self) -> None:
         self.stack = ExitStack()
@@ -101,6 +118,7 @@ class Session:
         if not self.config and not self.threads:
             raise SettingError("Name a database: a URL, a SQLite path, or --config config.yaml")
         self._database = None if self.config else self.threads.pop(0)
+        _check_database(self._database, self.schema, self.schema_hint)
 
     def open(self, *, writing: bool = False, trusted: bool = False) -> DeltaSaver:
         """Only a `trusted` saver builds the classes that stored data names, which runs their code."""
@@ -140,7 +158,10 @@ class Session:
         if (every or where) and self.threads:
             raise SettingError(f"Name threads or use {'--where' if where else '--all'}, not both")
         if every or where:
-            return [info.thread_id for info in saver.threads(where=parse_where(where))]
+            ids = [info.thread_id for info in saver.threads(where=parse_where(where))]
+            if where and not ids:
+                output.note(f"No thread has the metadata {' and '.join(where)}.")
+            return ids
         if not self.threads or count not in (None, len(self.threads)):
             raise SettingError(
                 f"Name {count} thread(s)"

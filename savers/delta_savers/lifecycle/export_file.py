@@ -65,6 +65,15 @@ def reading(file: File) -> Iterator[IO[bytes]]:
         yield file
 
 
+def check_first_line(stream: IO[bytes]) -> None:
+    line = stream.readline(2 * len(_FIRST_LINE))
+    if not line.startswith(_FAMILY) or not line.endswith(b"\n"):
+        raise InputError("The file is not an export of threads")
+    if line != _FIRST_LINE:
+        found = line.removeprefix(_FAMILY).decode(errors="replace").strip()
+        raise InputError(f"The file is in format {found!r}; this release reads format 1. Upgrade it.")
+
+
 class FileWriter:
     """Each of `thread_ids` must be followed by its parcel, in order."""
 
@@ -90,12 +99,7 @@ class FileReader:
         self._stream, self._codec = stream, codec
         self._decompressor = zstandard.ZstdDecompressor()
         self._place = "its list of threads. Nothing was imported"
-        line = stream.readline(2 * len(_FIRST_LINE))
-        if not line.startswith(_FAMILY) or not line.endswith(b"\n"):
-            raise InputError("The file is not an export of threads")
-        if line != _FIRST_LINE:
-            found = line.removeprefix(_FAMILY).decode(errors="replace").strip()
-            raise InputError(f"The file is in format {found!r}; this release reads format 1. Upgrade it.")
+        check_first_line(stream)
         self.thread_ids: list[str] = self._block()
 
     def take(self, thread_id: str) -> Parcel:

@@ -153,18 +153,27 @@ def import_threads(
     keep_going: bool = False,
     track: Track = iter,
 ) -> list[Moved]:
-    parcel = Parcel("", [])
+    parcel, arrived = Parcel("", []), 0
 
     def wanted() -> Iterator[str]:
         nonlocal parcel
         for thread_id in track(source.thread_ids):
-            parcel = source.take(thread_id)
+            try:
+                parcel = source.take(thread_id)
+            except InputError as error:
+                count = f"{arrived:,} of its {len(source.thread_ids):,} threads"
+                raise InputError(f"{error} {count} {'would arrive' if dry_run else 'arrived'}.") from None
             if named is None or thread_id in named:
                 yield thread_id
         source.require_end()
 
     def receive(thread_id: str) -> Outcome:
-        return receiver.receive(parcel, update=False) if parcel.entries else _absent(thread_id, named is not None)
+        nonlocal arrived
+        if not parcel.entries:
+            return _absent(thread_id, named is not None)
+        outcome = receiver.receive(parcel, update=False)
+        arrived += 1
+        return outcome
 
     named = None if thread_ids is None else set(checked_ids("thread_id", thread_ids))
     with export_file.reading(file) as stream:

@@ -49,6 +49,18 @@ class Retention:
         check_flag("keep_interrupted", self.keep_interrupted)
 
 
+def describe_retention(retention: Retention | None) -> dict[str, Any] | None:
+    """The policy in values that JSON can hold."""
+    if not (policy := check_retention(retention)):
+        return None
+    return {
+        "keep_last": policy.keep_last,
+        "idle_seconds": policy.idle.total_seconds() if policy.idle else None,
+        "keep_interrupted": policy.keep_interrupted,
+        "grace_seconds": policy.grace.total_seconds(),
+    }
+
+
 def _check_age(name: str, value: Any, longest: timedelta) -> None:
     if not isinstance(value, timedelta) or not timedelta(0) < value <= longest:
         raise SettingError(f"{name} must be a timedelta above zero and up to {longest.days:,} days, not {value!r}")

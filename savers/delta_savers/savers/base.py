@@ -23,6 +23,7 @@ from delta_savers.graph import attach
 from delta_savers.lifecycle.retention import Retainer
 from delta_savers.model.errors import CheckpointModeMismatchError, SettingError
 from delta_savers.model.marker import Mode
+from delta_savers.model.options import describe_retention
 from delta_savers.model.plans import Plan, arun, run
 from delta_savers.model.upstream import Transcript, TranscriptRef, with_signature
 from delta_savers.savers import health, shortcut
@@ -254,7 +255,8 @@ class DeltaSaver(Inspection, Moving):
 
     def status(self) -> dict[str, Any]:
         """The saver's settings, with no secret in them, and how many calls the gate has refused."""
-        return self._described() | {"gate_refusals": self._gate.refusals}
+        retention = describe_retention(self._settings.retention if self._retainer else None)
+        return self._described() | {"retention": retention, "gate_refusals": self._gate.refusals}
 
     def _described(self) -> dict[str, Any]:
         database, cache = self._find_database(), self._settings.cache
