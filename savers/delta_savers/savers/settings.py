@@ -39,9 +39,9 @@ class Settings(NamedTuple):
     timeout: float = DEFAULT_TIMEOUT
     retention: Retention | None = None
 
-    def engine(self, store: Store, serde: SerializerProtocol | None, kind: type[Engine] = Engine) -> Engine:
+    def engine(self, store: Store, serde: SerializerProtocol | None) -> Engine:
         database = Database(store, BaseCheckpointSaver(serde=serde).serde, self.cache, self.memos)
-        return kind(database, self.mode == "delta")
+        return Engine(database, self.mode == "delta")
 
 
 def checked(options: Options) -> Settings:
