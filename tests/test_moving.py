@@ -420,3 +420,14 @@ def test_the_commands(new_database, tmp_path):
     assert [message["content"] for message in run("show", restored, "t", "--json")] == ["hi", "re:hi"]
     file.write_bytes(file.read_bytes()[:-1])
     assert "cut short in thread t" in run("import", restored, str(file), code=2).stderr
+
+
+def test_a_thread_with_a_part_missing_is_not_exported_and_replaces_no_copy(new_database):
+    source, target = new_database("sqlite"), InMemorySaver(mode="delta")
+    said = talk(source.open(snapshot_frequency=50).attach(line(echo)), 2)
+    source.open().migrate_threads(target)
+    talk(source.open(snapshot_frequency=50).attach(line(echo)), 1, start=2)
+    source.sql("DELETE FROM writes WHERE rowid = (SELECT min(rowid) FROM writes WHERE channel = 'messages')")
+    assert outcomes(source.open().migrate_threads(target, keep_going=True)) == {"t": "failed"}
+    assert outcomes(source.open().export_threads(io.BytesIO(), keep_going=True)) == {"t": "failed"}
+    assert read(target.attach(line(echo))) == said

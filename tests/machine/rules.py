@@ -132,6 +132,9 @@ class Machine:
         self._both(action)
 
     def replay(self, durability, at=None):
+        start = self.oracle.history[""][-1 if at is None else at]
+        if start.parent_config is None and start.next == ("kept_ask",) and start.metadata["source"] == "loop":
+            at = None  # by id, LangGraph's two modes differ on any saver: see docs/guarantees.md
         self._both(lambda side: side.run(None, side.at(at), durability))
 
     def _update(self, side, how, shape, at=None):

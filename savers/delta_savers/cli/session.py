@@ -21,7 +21,7 @@ from delta_cache import RedisCache
 from delta_savers import config as config_file
 from delta_savers.cli import output
 from delta_savers.lifecycle.states import NotFoundError
-from delta_savers.model.errors import SettingError, StorageError
+from delta_savers.model.errors import BrokenHistoryError, SettingError, StorageError
 from delta_savers.model.marker import without
 from delta_savers.model.options import scheme_of
 from delta_savers.savers.base import DeltaSaver
@@ -234,7 +234,7 @@ def with_session(command: Callable[..., None]) -> Callable[..., None]:
         except StorageError as error:
             raise fail(Exit.UNREACHABLE, error) from None
         except Exception as error:
-            bad = isinstance(error, ValueError | ImportError)
+            bad = isinstance(error, ValueError | ImportError) and not isinstance(error, BrokenHistoryError)
             raise fail(Exit.BAD_ARGUMENTS if bad else Exit.FAILED, error) from None
 
     parameters = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for p in (*own, *shared.values())]

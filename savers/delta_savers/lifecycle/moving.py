@@ -7,13 +7,14 @@ from typing import Literal, NamedTuple
 
 from delta_savers.engine.database import Database
 from delta_savers.engine.reader import Reader
-from delta_savers.engine.rewrite import Rewriter
+from delta_savers.engine.rewrite import Rewriter, oldest_first
 from delta_savers.lifecycle import export_file
 from delta_savers.lifecycle.comparing import Outline, check_arrival
 from delta_savers.lifecycle.export_file import File, FileReader, FileWriter
 from delta_savers.lifecycle.fitting import fitted
 from delta_savers.lifecycle.operations import Track, checked_ids
 from delta_savers.lifecycle.parcel import Parcel
+from delta_savers.lifecycle.verify import damage
 from delta_savers.model.errors import BrokenHistoryError, InputError, SettingError, ThreadConflictError, ThreadError
 from delta_savers.model.limits import MAX_ID_BYTES, checked_text
 from delta_savers.model.options import check_flag
@@ -68,6 +69,14 @@ def _absent(thread_id: str, named: bool) -> Outcome:
     if named:
         raise ThreadError(thread_id, "there is no such thread.")
     return "gone"
+
+
+def _whole_parcel(reader: Reader) -> Parcel:
+    """A thread with a part missing would move without an error, and could replace a good copy."""
+    for problem in damage(reader, oldest_first(reader)):
+        if problem.kind != "stray_writes":
+            raise BrokenHistoryError(reader.thread_id, problem.detail)
+    return Parcel.read(reader)
 
 
 class _Receiver:
@@ -131,7 +140,7 @@ def export_threads(
     def export(thread_id: str) -> Outcome:
         parcel = Parcel(thread_id, [])
         try:
-            parcel = database.inspect(thread_id, Parcel.read)
+            parcel = database.inspect(thread_id, _whole_parcel)
         finally:
             writer.add(parcel)
         return "copied" if parcel.entries else _absent(thread_id, named=thread_ids is not None)
@@ -201,7 +210,7 @@ def migrate_threads(
             held = target.inspect(thread_id, Outline.read) if thread_id in present else None
             if held and held.parents and held == source.inspect(thread_id, Outline.read):
                 return "unchanged"
-        parcel = source.inspect(thread_id, Parcel.read)
+        parcel = source.inspect(thread_id, _whole_parcel)
         return receiver.receive(parcel, update=True) if parcel.entries else _absent(thread_id, thread_ids is not None)
 
     _require_same_serializer(source, target)
