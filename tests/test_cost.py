@@ -11,6 +11,7 @@ from delta_savers import PostgresSaver
 from delta_savers.backends.postgres import sessions
 from delta_savers.backends.sqlite.tx import SqliteTx
 from delta_savers.model.keys import Key
+from tests.conftest import PARTITIONED
 from tests.support.databases import internals
 from tests.support.graphs import read, thread
 from tests.support.servers import wait_until
@@ -58,6 +59,7 @@ def test_a_turn_on_sqlite_is_one_read_and_one_statement_for_each_write(new_datab
     assert calls == {"read": 3, "write": 27}
 
 
+@pytest.mark.skipif(PARTITIONED, reason="a partitioned table has no statistics of its own")
 def test_a_turn_on_postgres_reads_no_more_rows_late_in_a_thread(new_database):
     database = new_database("postgres")
     with psycopg.connect(database.address, autocommit=True) as connection:

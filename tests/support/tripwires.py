@@ -76,7 +76,8 @@ def _in_postgres(database, changes):
             END $$;
             SELECT pg_advisory_lock({pid})"""
         )
-        for (table,) in connection.execute("SELECT tablename FROM pg_tables WHERE schemaname = %s", [schema]):
+        holding_rows = "SELECT relname FROM pg_class WHERE relkind = 'r' AND relnamespace = %s::regnamespace"
+        for (table,) in connection.execute(holding_rows, [schema]):
             connection.execute(
                 f"CREATE TRIGGER tripwire AFTER {' OR '.join(EVENTS)} ON {table} "
                 "FOR EACH ROW EXECUTE FUNCTION row_changed()"
