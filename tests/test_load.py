@@ -36,9 +36,9 @@ def fan_out(width):
     return builder.add_conditional_edges(START, lambda _: [Send("answer", n) for n in range(width)]).compile()
 
 
-async def run_wide(saver, width):
+async def run_wide(saver, width, **options):
     app = saver.attach(fan_out(width))
-    assert len(contents(await app.ainvoke(say("go"), thread(width)))) == width + 1
+    assert len(contents(await app.ainvoke(say("go"), thread(width), **options))) == width + 1
 
 
 async def test_sqlites_work_is_linear_in_the_number_of_sends(tmp_path):
@@ -54,7 +54,8 @@ async def test_sqlites_work_is_linear_in_the_number_of_sends(tmp_path):
     assert costs[1] < 6 * costs[0]
 
 
-async def test_postgress_work_is_linear_in_the_number_of_sends(new_database, monkeypatch):
+@pytest.mark.parametrize("durability", ["async", "sync"])
+async def test_postgress_work_is_linear_in_the_number_of_sends(new_database, monkeypatch, durability):
     trips, run, database = [], sessions.run, new_database("postgres")
     monkeypatch.setattr(sessions, "run", lambda *args: trips.append(1) or run(*args))
     with psycopg.connect(database.address, autocommit=True) as connection:
@@ -69,7 +70,7 @@ async def test_postgress_work_is_linear_in_the_number_of_sends(new_database, mon
         for width in (100, 400):
             before = rows_read()
             trips.clear()
-            await run_wide(saver, width)
+            await run_wide(saver, width, durability=durability)
             assert len(trips) < width + 20 and width <= rows_read() - before < 10 * width
 
 

@@ -179,11 +179,15 @@ from delta_savers import SqliteSaver
 
 saver = SqliteSaver(sys.argv[1])
 
+def put(name):
+    saver.put({"configurable": {"thread_id": name, "checkpoint_ns": ""}}, empty_checkpoint(), {}, {})
+
 def write(name):
     threading.main_thread().join()
     for _ in range(20):
-        saver.put({"configurable": {"thread_id": name, "checkpoint_ns": ""}}, empty_checkpoint(), {}, {})
+        put(name)
 
+put("main")
 for name in "abcd":
     threading.Thread(target=write, args=(name,)).start()
 """
@@ -192,4 +196,4 @@ for name in "abcd":
 def test_threads_that_outlive_the_main_thread_finish_their_writes(tmp_path):
     subprocess.run([sys.executable, "-c", AFTER_MAIN_ENDS, tmp_path / "late.db"], check=True, timeout=60)
     with SqliteSaver(tmp_path / "late.db") as saver:
-        assert len(list(saver.list(None))) == 80
+        assert len(list(saver.list(None))) == 81

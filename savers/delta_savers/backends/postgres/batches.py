@@ -17,14 +17,15 @@ from delta_savers.backends.transcripts import ENTRY_KEY
 from delta_savers.model.marker import COUNTERS
 from delta_savers.model.rows import Blob
 
-# Planning the second statement takes longer than running it. A plan is kept, so it must not suit only small tables.
+# Planning the second statement takes longer than running it. A plan is kept, so it must not suit only small tables:
+# with no scan and no sort, it has to use the primary keys, and not the indexes on thread_id alone.
 _TRY_LOCKS = """SELECT
     set_config('delta_savers.locked', string_agg(
         (pg_try_advisory_xact_lock_shared(thread) AND pg_try_advisory_xact_lock(checkpoint)
         AND pg_try_advisory_xact_lock(transcripts) IS NOT FALSE)::int::text, '' ORDER BY n
     ), true),
     set_config('plan_cache_mode', 'force_generic_plan', true), set_config('enable_seqscan', 'off', true),
-    set_config('jit', 'off', true), %s
+    set_config('enable_sort', 'off', true), set_config('jit', 'off', true), %s
     FROM unnest($1::bigint[], $2::bigint[], $3::bigint[]) WITH ORDINALITY locks(thread, checkpoint, transcripts, n)"""
 
 _CHANGES = """SELECT * FROM jsonb_to_recordset($1::jsonb) c(
